@@ -49,7 +49,7 @@ host-time: .venv/dev.stamp
 
 # Rebuilds hsaco/built/ after a change to the Triton sources.
 objects: .venv/dev.stamp
-	$(BIN)/python -m f4gemm.kernels.gfx950.build
+	$(BIN)/python -m f4gemm.gpus.cdna.source.build
 
 clean:
 	rm -rf .venv build dist .mypy_cache .pytest_cache .ruff_cache .import_linter_cache

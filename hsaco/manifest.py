@@ -1,6 +1,6 @@
 """The code objects that f4gemm ships in built/, as their manifest describes them.
 
-Needs neither Triton nor pyelftools. `python -m f4gemm.kernels.gfx950.build` writes the folder.
+Needs neither Triton nor pyelftools. `python -m f4gemm.gpus.cdna.source.build` writes the folder.
 """
 
 import hashlib
@@ -16,7 +16,7 @@ from f4gemm._errors import LaunchError
 
 BUILT = Path(__file__).with_name("built")
 MANIFEST = "manifest.json"
-_REPAIR = "reinstall f4gemm, or in a checkout run: python -m f4gemm.kernels.gfx950.build"
+_REPAIR = "reinstall f4gemm, or in a checkout run: python -m f4gemm.gpus.cdna.source.build"
 
 
 class Parameter(NamedTuple):

@@ -7,11 +7,11 @@ import torch
 from torch import Tensor
 
 from f4gemm._errors import ArgumentError
+from f4gemm._once import warn_once
 from f4gemm.launcher import calls, ops
-from f4gemm.launcher.once import warn_once
 from f4gemm.launcher.options import Options
-from f4gemm.launcher.problem import Rounding
 from f4gemm.launcher.tracing import is_traced
+from f4gemm.plan.problems import Rounding
 from f4gemm.quant.checks import check_flag
 
 _DEFAULTS = Options()

@@ -10,9 +10,9 @@ from typing import Any
 import torch
 
 from f4gemm._errors import ArgumentError
+from f4gemm._once import warn_once
 from f4gemm.launcher import settings
 from f4gemm.launcher.drivers.protocol import Driver
-from f4gemm.launcher.once import warn_once
 
 MAX_CACHED_CALLS = 2048  # for each thread; prefill produces every M
 

@@ -8,7 +8,7 @@ from typing import get_args
 import torch
 
 from f4gemm.launcher.drivers.protocol import Arguments, Driver
-from f4gemm.launcher.plan import Buffer, Launch, Plan, Pointer
+from f4gemm.plan.launches import Buffer, Launch, Plan, Pointer
 from f4gemm.quant.constants import round_up
 
 # Takes the addresses of a, a_scale, b, b_scale, bias, out and out_scale; 0 for those unused.

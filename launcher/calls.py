@@ -15,9 +15,9 @@ from f4gemm.launcher.backends import current_scope, driver_for
 from f4gemm.launcher.bind import bind
 from f4gemm.launcher.drivers.protocol import Driver
 from f4gemm.launcher.options import Options
-from f4gemm.launcher.problem import ALIGNMENT, Problem, QuantizeProblem, Rounding
 from f4gemm.launcher.select import planner_for, select
 from f4gemm.launcher.validate import Operands
+from f4gemm.plan.problems import ALIGNMENT, Problem, QuantizeProblem, Rounding
 from f4gemm.tables.misses import record_miss
 
 Gemm = Callable[[Tensor, Tensor | None, Tensor, Tensor, Tensor | None, Tensor | None], Tensor]

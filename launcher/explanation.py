@@ -5,13 +5,13 @@ from dataclasses import replace
 from typing import Any, get_args
 
 from f4gemm._errors import ArgumentError
+from f4gemm.gpus.cdna import planner as gfx950
 from f4gemm.launcher import settings
-from f4gemm.launcher.gfx950 import planner as gfx950
-from f4gemm.launcher.plan import DEVICES, Arch, Device, Launch, Plan, Pointer
-from f4gemm.launcher.problem import MAX_K, MAX_M, MAX_N, Problem
 from f4gemm.launcher.select import Selection, Tables, planner_for, select
+from f4gemm.plan.config import Config, Op
+from f4gemm.plan.launches import DEVICES, Arch, Device, Launch, Plan, Pointer
+from f4gemm.plan.problems import MAX_K, MAX_M, MAX_N, Problem
 from f4gemm.quant.constants import BLOCK
-from f4gemm.tables.config import Config, Op
 
 
 def explain(

@@ -12,7 +12,7 @@ from torch import Tensor
 
 from f4gemm.launcher import calls
 from f4gemm.launcher.options import Options
-from f4gemm.launcher.problem import Rounding
+from f4gemm.plan.problems import Rounding
 from f4gemm.quant.constants import BLOCK, shuffled_scale_shape
 
 _OPERANDS = "Tensor a, Tensor? a_scale, Tensor b, Tensor b_scale, Tensor? bias"

@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 import torch
 
-from f4gemm.launcher.problem import Rounding
+from f4gemm.plan.problems import Rounding
 
 
 class Options(NamedTuple):

@@ -9,9 +9,9 @@ from f4gemm.launcher.backends import driver_for
 from f4gemm.launcher.bind import bind
 from f4gemm.launcher.drivers.protocol import Driver
 from f4gemm.launcher.options import Options
-from f4gemm.launcher.plan import Plan
-from f4gemm.launcher.problem import Problem
 from f4gemm.launcher.select import Selection, planner_for, select
+from f4gemm.plan.launches import Plan
+from f4gemm.plan.problems import Problem
 
 
 class Preview(NamedTuple):

@@ -6,11 +6,11 @@ import torch
 from torch import Tensor
 
 from f4gemm._errors import ArgumentError
+from f4gemm._once import warn_once
 from f4gemm.launcher import validate
-from f4gemm.launcher.once import warn_once
 from f4gemm.launcher.options import Options
-from f4gemm.launcher.problem import Problem, QuantizeProblem
 from f4gemm.launcher.select import planner_for
+from f4gemm.plan.problems import Problem, QuantizeProblem
 from f4gemm.quant import format, layouts, reference
 from f4gemm.quant.constants import BLOCK, round_up
 

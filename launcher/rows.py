@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 import torch
 
-from f4gemm.launcher.problem import ALIGNMENT
+from f4gemm.plan.problems import ALIGNMENT
 from f4gemm.quant.constants import round_up
 
 # Gaps between rows must never be what takes a tensor past a kernel's 32-bit offsets.

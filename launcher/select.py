@@ -7,14 +7,15 @@ from os import PathLike
 from typing import Literal, NamedTuple, Protocol, cast
 
 from f4gemm._errors import ArgumentError
+from f4gemm._once import warn_once
+from f4gemm.gpus.cdna import planner as gfx950
 from f4gemm.hsaco import catalog
-from f4gemm.launcher.gfx950 import planner as gfx950
-from f4gemm.launcher.once import warn_once
-from f4gemm.launcher.plan import Arch, Device, Plan
-from f4gemm.launcher.problem import Problem, QuantizeProblem
-from f4gemm.tables.config import Config
+from f4gemm.plan.config import Config
+from f4gemm.plan.launches import Arch, Device, Plan
+from f4gemm.plan.problems import Problem, QuantizeProblem
 from f4gemm.tables.lookup import lookup
 
+_FOLDERS = {"gfx950": "cdna", "sm90": "hopper"}
 Origin = Literal["forced", "table", "nearby", "model"]
 Tables = Sequence[str | PathLike[str]] | None  # None: the search path
 
@@ -47,7 +48,7 @@ class Selection(NamedTuple):
 
 @cache
 def planner_for(arch: Arch) -> Planner:
-    return cast(Planner, importlib.import_module(f"f4gemm.launcher.{arch}.planner"))
+    return cast(Planner, importlib.import_module(f"f4gemm.gpus.{_FOLDERS[arch]}.planner"))
 
 
 def select(

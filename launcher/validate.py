@@ -8,10 +8,10 @@ from typing import NamedTuple, NoReturn
 import torch
 
 from f4gemm._errors import ArgumentError
+from f4gemm._once import warn_once
 from f4gemm.launcher import rows, settings
-from f4gemm.launcher.once import warn_once
 from f4gemm.launcher.options import Options
-from f4gemm.launcher.problem import (
+from f4gemm.plan.problems import (
     ALIGNMENT,
     FLOAT_BYTES,
     MAX_K,

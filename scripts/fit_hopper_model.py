@@ -1,4 +1,4 @@
-"""Refit the costs in launcher/sm90/model.py. Needs scipy.
+"""Refit the costs in gpus/hopper/model.py. Needs scipy.
 
 python scripts/fit_hopper_model.py measure times.json    # on a Hopper GPU, under a minute
 python scripts/fit_hopper_model.py fit times.json        # anywhere; prints COSTS
@@ -16,13 +16,13 @@ import numpy as np
 import torch
 from scipy.optimize import least_squares
 
+from f4gemm.gpus.hopper import model, planner, tiles
 from f4gemm.launcher import calls
 from f4gemm.launcher.options import Options
-from f4gemm.launcher.plan import DEVICES
-from f4gemm.launcher.problem import Problem
-from f4gemm.launcher.sm90 import model, planner, tiles
+from f4gemm.plan.config import Config
+from f4gemm.plan.launches import DEVICES
+from f4gemm.plan.problems import Problem
 from f4gemm.quant.layouts import shuffle_scales, shuffle_weight
-from f4gemm.tables.config import Config
 from f4gemm.tools import timing
 
 DEVICE = DEVICES["sm90"]

@@ -11,7 +11,7 @@ from typing import Literal, NamedTuple
 
 from f4gemm._errors import ArgumentError, F4gemmWarning
 from f4gemm.hsaco import catalog, search
-from f4gemm.tables.config import Op
+from f4gemm.plan.config import Op
 from f4gemm.tables.reader import read_table
 from f4gemm.tables.records import read_text
 from f4gemm.tables.rows import Row, preference

@@ -5,7 +5,7 @@ import warnings
 from functools import lru_cache
 
 from f4gemm._errors import F4gemmWarning
-from f4gemm.tables.config import Op
+from f4gemm.plan.config import Op
 
 VARIABLE = "F4GEMM_MISS_LOG"
 MAX_LOG_BYTES = 16 << 20

@@ -5,7 +5,7 @@ Each object takes all of a compute unit's LDS, so workgroups run in rounds of on
     time = start + hypot(rounds * (K steps * step + epilogue), operand bytes / bandwidth)
 
 Ten constants, and a factor on each object's step and epilogue, are fitted to AMD's measurements by
-`python -m f4gemm.tools.table_fit`. None depends on a shape.
+`python -m f4gemm.tools.table.fit`. None depends on a shape.
 """
 
 import json
@@ -18,7 +18,7 @@ import numpy as np
 
 from f4gemm.hsaco.catalog import AiterObject
 from f4gemm.hsaco.families import K_STEP
-from f4gemm.tables.config import Config
+from f4gemm.plan.config import Config
 
 FITTED = Path(__file__).with_name("data") / "gfx950_model.json"
 

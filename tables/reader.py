@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import NamedTuple, get_args
 
 from f4gemm.hsaco.catalog import short_name
-from f4gemm.tables.config import Config, Op
+from f4gemm.plan.config import Config, Op
 from f4gemm.tables.records import Record, column_key, printable, read_records
 from f4gemm.tables.rows import COLUMNS, SCHEMA_VERSION, Origin, Row
 

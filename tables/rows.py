@@ -4,7 +4,7 @@ import math
 from collections.abc import Iterable
 from typing import Literal, NamedTuple
 
-from f4gemm.tables.config import Config, Op
+from f4gemm.plan.config import Config, Op
 
 Origin = Literal["measured", "modelled"]
 

@@ -7,8 +7,8 @@ from pathlib import Path
 from typing import Any, NamedTuple, get_args
 
 from f4gemm._errors import ArgumentError
+from f4gemm.plan.config import Op
 from f4gemm.quant.constants import BLOCK, round_up
-from f4gemm.tables.config import Op
 from f4gemm.tables.records import printable, read_records, read_text
 
 DEFAULT_OP: Op = "quant_gemm"

@@ -3,7 +3,6 @@
 import importlib.util
 import os
 import sys
-from pathlib import Path
 from typing import NamedTuple
 
 import pytest
@@ -19,10 +18,6 @@ if importlib.util.find_spec("hypothesis"):  # a GPU host may run only the other 
         suppress_health_check=[HealthCheck.function_scoped_fixture, HealthCheck.too_slow],
     )
     settings.load_profile("seeded")
-
-# `python -m pytest` puts the checkout on the path, where kernels/ would pass for the Hugging Face
-# package of that name, and transformers would fail to import.
-sys.path[:] = [entry for entry in sys.path if Path(entry).resolve() != Path(__file__).parents[1]]
 
 # A developer's own settings must not change what the tests see.
 for variable in (
@@ -56,7 +51,7 @@ def first_call():
     """Each test starts as a new process does: no bound calls, and no warning yet given."""
     if backends := sys.modules.get("f4gemm.launcher.backends"):
         backends.forget_calls()
-    if once := sys.modules.get("f4gemm.launcher.once"):
+    if once := sys.modules.get("f4gemm._once"):
         once._given.clear()
 
 

@@ -9,8 +9,8 @@ from torch import Tensor
 from f4gemm.hsaco import catalog
 from f4gemm.launcher import calls
 from f4gemm.launcher.options import Options
-from f4gemm.launcher.plan import Launch, Plan
 from f4gemm.launcher.preview import Preview, preview
+from f4gemm.plan.launches import Launch, Plan
 from f4gemm.quant import reference
 from f4gemm.quant.format import quantize
 from f4gemm.quant.layouts import shuffle_scales, shuffle_weight

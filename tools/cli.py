@@ -14,8 +14,8 @@ import typer
 from f4gemm._errors import ArgumentError, Error
 from f4gemm.tools import output
 
-# Each is the module tools/<name>.py, whose `command` is a function or a typer.Typer, and which may
-# have its own `Parser`. Only the one that is run gets imported.
+# Each is tools/<name>.py or tools/<name>/command.py. Its `command` is a function or a typer.Typer,
+# and it may have its own `Parser`. Only the one that is run gets imported.
 COMMANDS = {
     "list": "List the kernels: aiter's objects, ours, and Hopper's.",
     "dump": "Show a kernel's metadata, arguments and machine code.",
@@ -87,6 +87,8 @@ def _application(chosen: Sequence[str]) -> typer.Typer:
             application.command(name, short_help=summary)(_not_loaded)
             continue
         module = importlib.import_module(f"f4gemm.tools.{name}")
+        if hasattr(module, "__path__"):
+            module = importlib.import_module(f"{module.__name__}.command")
         if isinstance(module.command, typer.Typer):
             application.add_typer(module.command, name=name, short_help=summary)
         else:

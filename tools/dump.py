@@ -123,10 +123,10 @@ def _listing_line(instruction: dict[str, Any]) -> str:
 
 
 def _hopper(name: str, asm: bool) -> dict[str, Any]:
-    from f4gemm.launcher.plan import DEVICES
-    from f4gemm.launcher.problem import Problem
-    from f4gemm.launcher.sm90 import planner
-    from f4gemm.tables.config import Config
+    from f4gemm.gpus.hopper import planner
+    from f4gemm.plan.config import Config
+    from f4gemm.plan.launches import DEVICES
+    from f4gemm.plan.problems import Problem
 
     config = Config(planner.resolve(name))
     if asm:

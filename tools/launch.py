@@ -8,10 +8,10 @@ import typer
 
 from f4gemm._errors import ArgumentError
 from f4gemm._files import check_apart, check_writable
+from f4gemm.gpus.cdna import own
 from f4gemm.launcher.explanation import describe
-from f4gemm.launcher.gfx950 import own
-from f4gemm.launcher.plan import Arch
 from f4gemm.launcher.select import planner_for
+from f4gemm.plan.launches import Arch
 from f4gemm.tools import kernel_names, options, output
 from f4gemm.tools.explain import print_choice
 

@@ -7,10 +7,10 @@ from torch import Tensor
 
 from f4gemm._errors import ArgumentError
 from f4gemm.launcher.explanation import dense_problem
+from f4gemm.plan.config import Op
 from f4gemm.quant.checks import FLOAT_DTYPES, packed_bytes, scale_bytes
 from f4gemm.quant.constants import BLOCK, Rounding
 from f4gemm.quant.format import quantize
-from f4gemm.tables.config import Op
 from f4gemm.tools.checked_gemm import Inputs, random_matrix
 from f4gemm.tools.targets import Target
 from f4gemm.tools.tensor_files import load_tensor

@@ -4,11 +4,11 @@ from typing import Annotated, Any
 
 import typer
 
+from f4gemm.gpus.cdna import own
+from f4gemm.gpus.hopper.model import TILES
 from f4gemm.hsaco import catalog, search
 from f4gemm.hsaco.families import Family
 from f4gemm.hsaco.manifest import built_objects
-from f4gemm.launcher.gfx950 import own
-from f4gemm.launcher.sm90.model import TILES
 from f4gemm.tools import options, output
 
 _COLUMNS = ("name", "arch", "source", "status", "notes")

@@ -7,9 +7,9 @@ from typing import get_args
 import torch
 
 from f4gemm._errors import LaunchError
+from f4gemm.gpus.cdna import own
 from f4gemm.hsaco import catalog
 from f4gemm.launcher import api
-from f4gemm.launcher.gfx950 import own
 from f4gemm.launcher.options import Options
 from f4gemm.quant.constants import BLOCK, NAN_SCALE, Rounding
 from f4gemm.quant.format import quantize

@@ -10,7 +10,7 @@ import torch
 from f4gemm._errors import ArgumentError, LaunchError
 from f4gemm.launcher.backends import driver_for, native_backend, use_backend, use_driver
 from f4gemm.launcher.drivers.protocol import Driver
-from f4gemm.launcher.plan import Arch
+from f4gemm.plan.launches import Arch
 
 _GPU_BACKENDS: dict[Arch, str] = {"gfx950": "hip", "sm90": "cuda"}
 _GPU_NAMES = {"hip": "gfx950 GPU", "cuda": "Hopper GPU"}

@@ -7,7 +7,7 @@ from typing import Any
 
 from f4gemm._errors import LaunchError, MissingDependencyError
 from f4gemm.launcher.drivers.protocol import Arguments, Enqueue, torch_gpu
-from f4gemm.launcher.plan import Buffer, Device, Kernel, Launch
+from f4gemm.plan.launches import Buffer, Device, Kernel, Launch
 
 
 class CudaDriver:

@@ -14,7 +14,7 @@ from f4gemm import emulator
 from f4gemm._errors import ArgumentError
 from f4gemm.emulator.memory import POISON_BYTE
 from f4gemm.launcher.drivers.protocol import Arguments, Enqueue, torch_cpu
-from f4gemm.launcher.plan import DEVICES, Buffer, Kernel, Launch, Pointer
+from f4gemm.plan.launches import DEVICES, Buffer, Kernel, Launch, Pointer
 
 _WRITABLE = ("out", "out_scale", "scratch")
 _LIBC = ctypes.CDLL(None)

@@ -10,7 +10,7 @@ from typing import Any, Protocol, cast
 from f4gemm._errors import ArgumentError, LaunchError
 from f4gemm.launcher.drivers.hip_runtime import runtime
 from f4gemm.launcher.drivers.protocol import Arguments, Enqueue, TorchDevice
-from f4gemm.launcher.plan import Buffer, Device, Kernel, Launch
+from f4gemm.plan.launches import Buffer, Device, Kernel, Launch
 
 _MAX_GRID_YZ = 65535
 

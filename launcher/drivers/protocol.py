@@ -7,7 +7,7 @@ from typing import NamedTuple, Protocol, TypeAlias
 
 import torch
 
-from f4gemm.launcher.plan import Buffer, Device, Launch
+from f4gemm.plan.launches import Buffer, Device, Launch
 
 Arguments: TypeAlias = "ctypes.Array[ctypes.c_char]"
 Enqueue = Callable[[int], None]  # takes a raw stream

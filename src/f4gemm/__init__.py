@@ -10,10 +10,6 @@ if TYPE_CHECKING:
     from f4gemm.launcher.api import gemm_a4w4, gemm_a4w4_asm, quant_gemm, quantize
     from f4gemm.launcher.backends import use_backend
     from f4gemm.launcher.explanation import explain
-    from f4gemm.launcher.serving.checkpoint import load_checkpoint, save_checkpoint
-    from f4gemm.launcher.serving.convert import quantize_model
-    from f4gemm.launcher.serving.linear import Linear
-    from f4gemm.launcher.serving.warmup import warmup
     from f4gemm.quant.format import dequantize
     from f4gemm.quant.layouts import (
         shuffle_scales,
@@ -21,6 +17,10 @@ if TYPE_CHECKING:
         unshuffle_scales,
         unshuffle_weight,
     )
+    from f4gemm.serving.checkpoint import load_checkpoint, save_checkpoint
+    from f4gemm.serving.convert import quantize_model
+    from f4gemm.serving.linear import Linear
+    from f4gemm.serving.warmup import warmup
 
 __all__ = [
     "ArgumentError",
@@ -49,22 +49,22 @@ __all__ = [
 
 # Imported on first use, so that the CLI, the tables and the emulator start without torch.
 _MODULE_OF = {
-    "Linear": "launcher.serving.linear",
+    "Linear": "serving.linear",
     "dequantize": "quant.format",
     "explain": "launcher.explanation",
     "gemm_a4w4": "launcher.api",
     "gemm_a4w4_asm": "launcher.api",
-    "load_checkpoint": "launcher.serving.checkpoint",
+    "load_checkpoint": "serving.checkpoint",
     "quant_gemm": "launcher.api",
     "quantize": "launcher.api",
-    "quantize_model": "launcher.serving.convert",
-    "save_checkpoint": "launcher.serving.checkpoint",
+    "quantize_model": "serving.convert",
+    "save_checkpoint": "serving.checkpoint",
     "shuffle_scales": "quant.layouts",
     "shuffle_weight": "quant.layouts",
     "unshuffle_scales": "quant.layouts",
     "unshuffle_weight": "quant.layouts",
     "use_backend": "launcher.backends",
-    "warmup": "launcher.serving.warmup",
+    "warmup": "serving.warmup",
 }
 
 if not TYPE_CHECKING:  # a type checker should still reject names that do not exist

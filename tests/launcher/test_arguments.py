@@ -7,7 +7,7 @@ import pytest
 import torch
 
 import f4gemm
-from f4gemm.launcher.problem import MAX_K, MAX_M, MAX_N
+from f4gemm.plan.problems import MAX_K, MAX_M, MAX_N
 from support.operands import Case, Guards
 
 bf16 = torch.bfloat16

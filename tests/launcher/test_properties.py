@@ -10,13 +10,13 @@ import pytest
 import torch
 
 import f4gemm
+from f4gemm.gpus.cdna import own, planner
 from f4gemm.hsaco import catalog
 from f4gemm.launcher import calls
-from f4gemm.launcher.gfx950 import own, planner
 from f4gemm.launcher.options import Options
-from f4gemm.launcher.plan import DEVICES
-from f4gemm.launcher.problem import Problem
 from f4gemm.launcher.select import planner_for
+from f4gemm.plan.launches import DEVICES
+from f4gemm.plan.problems import Problem
 from support.operands import Case, Guards
 
 hypothesis = pytest.importorskip("hypothesis")

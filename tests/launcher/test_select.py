@@ -7,8 +7,8 @@ import sys
 import pytest
 
 import f4gemm
+from f4gemm.gpus.cdna import own
 from f4gemm.hsaco import catalog, search
-from f4gemm.launcher.gfx950 import own
 from support.operands import Case
 
 HEADER = "schema,arch,compute_units,card,op,M,N,K,kernel,splits,us,error,origin,by"

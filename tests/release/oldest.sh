@@ -18,5 +18,5 @@ $install --no-deps --reinstall .
 $bin/uv pip list --quiet --python $bin/python
 
 # These build kernels with the pinned Triton, and torch brings its own.
-exec $bin/pytest --ignore tests/kernels/test_build.py --ignore tests/kernels/test_cross_check.py \
+exec $bin/pytest --ignore tests/gpus/cdna/test_build.py --ignore tests/gpus/cdna/test_cross_check.py \
     --ignore tests/emulator "$@"

@@ -21,14 +21,14 @@ pytestmark = [
     pytest.mark.xdist_group("installs"),
 ]
 
-FOLDERS = ("emulator/", "hsaco/", "kernels/", "launcher/", "quant/", "tables/", "tools/")
+FOLDERS = tuple(f"{link.name}/" for link in (ROOT / "src/f4gemm").iterdir() if link.is_symlink())
 AITER = "amd-aiter>=0.1.7.post2.dev18"
 
 # What a first start on Hopper does before it needs the GPU.
 COMPILE = """
 import hashlib
-from f4gemm.launcher.problem import QuantizeProblem
-from f4gemm.launcher.sm90 import launches
+from f4gemm.plan.problems import QuantizeProblem
+from f4gemm.gpus.hopper import launches
 
 (launch,) = launches.quantize_plan(QuantizeProblem(4, 64, "bf16", 128, True, "even")).launches
 image = launch.kernel.image()

@@ -10,7 +10,7 @@ from safetensors.torch import load_file, save_file
 
 import f4gemm
 from f4gemm import ArgumentError, Linear, load_checkpoint, save_checkpoint
-from f4gemm.launcher.serving import folder
+from f4gemm.serving import folder
 from support.serving import TOKENS, Tiny, fake_quantized
 
 FLOAT_LAYERS = "lm_head", "layers.0.gate", "layers.1.gate"

@@ -5,14 +5,14 @@ import sys
 import pytest
 
 import f4gemm
-from f4gemm.launcher.serving import vllm_plugin
+from f4gemm.serving import vllm_plugin
 
 
 @pytest.fixture(autouse=True)
 def no_vllm(monkeypatch):
     monkeypatch.setitem(sys.modules, "vllm", None)
-    monkeypatch.delitem(sys.modules, "f4gemm.launcher.serving.vllm_kernel", raising=False)
-    monkeypatch.delattr("f4gemm.launcher.serving.vllm_kernel", raising=False)
+    monkeypatch.delitem(sys.modules, "f4gemm.serving.vllm_kernel", raising=False)
+    monkeypatch.delattr("f4gemm.serving.vllm_kernel", raising=False)
 
 
 def test_it_does_nothing_until_it_is_switched_on(monkeypatch):

@@ -12,7 +12,7 @@ from pathlib import Path
 from f4gemm._errors import LaunchError
 from f4gemm.launcher.drivers.emulator import poisoned
 from f4gemm.launcher.drivers.protocol import torch_cpu
-from f4gemm.launcher.plan import Device, Pointer
+from f4gemm.plan.launches import Device, Pointer
 
 _MAIN = """
 #include "{source}.cu"

@@ -6,9 +6,9 @@ from typing import get_args
 import torch
 
 from f4gemm.launcher.bind import bind
-from f4gemm.launcher.plan import Buffer, Plan
-from f4gemm.launcher.problem import FLOAT_BYTES, Problem
-from f4gemm.tables.config import Config
+from f4gemm.plan.config import Config
+from f4gemm.plan.launches import Buffer, Plan
+from f4gemm.plan.problems import FLOAT_BYTES, Problem
 from support.operands import Case
 
 DTYPES = {"bf16": torch.bfloat16, "fp16": torch.float16, "fp32": torch.float32}

@@ -12,8 +12,8 @@ from typing import NamedTuple
 
 import torch
 
-import f4gemm.kernels.gfx950
-from f4gemm.launcher.plan import Pointer
+import f4gemm.gpus.cdna.source
+from f4gemm.plan.launches import Pointer
 
 PACKAGE = "portable_gfx950"
 REWRITES = {
@@ -21,7 +21,7 @@ REWRITES = {
     "gluon.jit": "triton.jit",
     "from triton.experimental.gluon import language as gl": "import triton.language as tl",
     "gl.": "tl.",
-    "f4gemm.kernels.gfx950": PACKAGE,
+    "f4gemm.gpus.cdna.source": PACKAGE,
 }
 
 
@@ -34,7 +34,7 @@ def load_recipes(folder):
     """Copies the sources with Gluon's names changed to Triton's, and swaps hardware.py."""
     package = Path(folder, PACKAGE)
     package.mkdir()
-    for source in Path(f4gemm.kernels.gfx950.__file__).parent.glob("*.py"):
+    for source in Path(f4gemm.gpus.cdna.source.__file__).parent.glob("*.py"):
         text = source.read_text()
         for old, new in REWRITES.items():
             text = text.replace(old, new)

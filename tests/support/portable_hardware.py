@@ -1,4 +1,4 @@
-"""Stands in for kernels/gfx950/hardware.py: plain Triton, with every conversion in software.
+"""Stands in for gpus/cdna/source/hardware.py: plain Triton, with every conversion in software.
 
 A layout is reduced to its rank. Nothing here is shared with the emulator or the torch format.
 """

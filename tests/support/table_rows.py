@@ -1,4 +1,4 @@
-from f4gemm.tables.config import Config
+from f4gemm.plan.config import Config
 from f4gemm.tables.rows import Row
 from f4gemm.tables.writer import write_table
 

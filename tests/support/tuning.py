@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from f4gemm.hsaco.catalog import short_name
-from f4gemm.tools import tune_search
+from f4gemm.tools.tune import search as tune_search
 
 
 def tune_all(*arguments):
@@ -23,7 +23,7 @@ class ScriptedGpu(NamedTuple):
     script: dict
 
     def __call__(self):
-        from f4gemm.tools.tune_trial import Gpu
+        from f4gemm.tools.tune.trial import Gpu
         from support import hip_runtime
 
         _entered.append(hip_runtime.use())

@@ -10,7 +10,7 @@ from f4gemm.hsaco import catalog
 from f4gemm.tables import model
 from f4gemm.tables.lookup import DATA
 from f4gemm.tables.reader import read_table
-from f4gemm.tools import table_fit
+from f4gemm.tools.table import fit as table_fit
 
 ROWS = read_table(DATA / "gfx950.csv").rows
 OBJECTS = [obj for obj in catalog.known().values() if obj.family.b_shuffled]

@@ -7,8 +7,8 @@ import time
 import pytest
 
 from f4gemm._errors import ArgumentError
+from f4gemm.plan.config import Config
 from f4gemm.tables import records
-from f4gemm.tables.config import Config
 from f4gemm.tables.lookup import DATA
 from f4gemm.tables.reader import read_table
 from f4gemm.tables.writer import write_table

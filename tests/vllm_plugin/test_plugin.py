@@ -127,8 +127,8 @@ def test_graphs_compiled_without_the_plugin_are_not_reused(start):
 def test_a_vllm_that_does_not_fit_stops_the_start(start, monkeypatch):
     from vllm.model_executor.kernels import linear
 
-    monkeypatch.delitem(sys.modules, "f4gemm.launcher.serving.vllm_kernel", raising=False)
-    monkeypatch.delattr("f4gemm.launcher.serving.vllm_kernel", raising=False)
+    monkeypatch.delitem(sys.modules, "f4gemm.serving.vllm_kernel", raising=False)
+    monkeypatch.delattr("f4gemm.serving.vllm_kernel", raising=False)
     monkeypatch.delattr(linear, "register_linear_kernel")
     with pytest.raises(f4gemm.MissingDependencyError, match=r"vllm==0\.35\.0"):
         start()

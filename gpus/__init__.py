@@ -1,0 +1,1 @@
+"""Internal: the GPUs that f4gemm has kernels for."""

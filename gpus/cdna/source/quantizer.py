@@ -1,0 +1,51 @@
+"""The quantizer: floats to packed codes and scales, padding included, in one launch."""
+
+from triton.experimental import gluon
+from triton.experimental.gluon import language as gl
+
+from f4gemm.gpus.cdna.source import hardware, mxfp4
+from f4gemm.gpus.cdna.source.movers import tile_origin
+
+
+@gluon.jit
+def quantize(
+    a,  # DTYPE [m, blocks * 32]
+    a_stride,
+    m,
+    blocks,
+    carry,
+    packed,  # [m, blocks * 16]
+    packed_stride,
+    scales,  # [scale_rows, scale_stride], every byte of it
+    scale_rows,
+    scale_stride,
+    shuffled,
+    DTYPE: gl.constexpr,
+    ROWS: gl.constexpr,
+    COLUMNS: gl.constexpr,
+):
+    # Four lanes share a block, so a wave reads two runs of 256 elements at a time.
+    PAIRS: gl.constexpr = hardware.blocked((1, 1, 4), (2, 8, 4), (8, 1, 1), (2, 1, 0))
+    first_row, first_block = tile_origin(ROWS, COLUMNS)
+    local_row = hardware.index(ROWS, 0, hardware.without_axis(PAIRS, 2))
+    local_block = hardware.index(COLUMNS, 1, hardware.without_axis(PAIRS, 2))
+    row, block = first_row + local_row, first_block + local_block
+
+    # Lanes in the padding read the nearest real block, which spares the loads a branch each.
+    source = a + gl.minimum(row, m - 1).to(gl.int64) * a_stride
+    source = mxfp4.as_pairs(source, DTYPE) + gl.minimum(block, blocks - 1) * 16
+    pairs = gl.load(source[:, :, None] + hardware.index(16, 2, PAIRS))
+    words, block_scales = mxfp4.quantize(pairs, carry, DTYPE)
+    real = (row < m) & (block < blocks)
+
+    words = gl.where(hardware.spread(block_scales != mxfp4.NAN_SCALE, words), words, 0)
+    target = (packed + row.to(gl.int64) * packed_stride).to(gl.pointer_type(gl.uint32)) + block * 4
+    target = hardware.spread(target, words) + hardware.last_index(words)
+    gl.store(target, words, hardware.spread(real, words))
+
+    hardware.store(
+        mxfp4.scale_tile(scales, first_row, first_block, scale_stride, shuffled),
+        mxfp4.scale_offsets(local_row, local_block, scale_stride, shuffled),
+        gl.where(real, block_scales, 0),
+        (row < scale_rows) & (block < scale_stride),
+    )

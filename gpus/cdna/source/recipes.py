@@ -1,0 +1,133 @@
+"""What is built: each object's source, constants, argument types and required instructions."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+from triton.experimental.gluon import language as gl
+
+from f4gemm.gpus.cdna.source import epilogue, gemm, geometry, movers, quantizer
+from f4gemm.gpus.cdna.source.geometry import GemmKernel, Tile
+
+_DTYPES = {"bf16": gl.bfloat16, "fp16": gl.float16, "fp32": gl.float32}
+_CONVERSIONS = {"bf16": "bf16", "fp16": "f16", "fp32": "f32"}
+MFMA = "v_mfma_scale_f32_16x16x128_f8f6f4"
+LOADS_IN_FLIGHT = "loads_in_flight"  # counted like an opcode
+
+
+@dataclass(frozen=True)
+class Recipe:
+    name: str
+    source: Any  # a Gluon function
+    constants: Mapping[str, object]
+    types: Mapping[str, str]  # of the arguments that are not i32
+    aligned: tuple[str, ...] = ()  # arguments that every launch must keep a multiple of 16
+    waves: int = 4
+    requires: Mapping[str, int] = field(default_factory=dict)  # opcode: its count
+    waves_per_simd: int = 8  # that the registers must allow
+    max_lds_bytes: int = 0
+
+    def signature(self) -> dict[str, str]:
+        """Triton's type for every argument, in order."""
+        types = {**self.types, **dict.fromkeys(self.constants, "constexpr")}
+        return {name: types.get(name, "i32") for name in self.source.arg_names}
+
+
+def recipes() -> list[Recipe]:
+    return [
+        *(
+            _gemm(kernel, dtype)
+            for kernel in geometry.GEMM_KERNELS.values()
+            for dtype in (geometry.FUSED_DTYPES if kernel.fused else ("fp4",))
+        ),
+        *(_quantizer(dtype) for dtype in _DTYPES),
+        _reduce("reduce", geometry.REDUCE_TILE, "fp32", splits_in_flight=8),
+        _reduce("epilogue", geometry.EPILOGUE_TILE, "bf16", splits_in_flight=1),
+        Recipe(
+            "copy",
+            movers.copy,
+            _tile(geometry.COPY_TILE),
+            _typed(pointer="src dst", i64="src_stride dst_stride"),
+            aligned=("src", "src_stride", "row_bytes", "dst", "dst_stride", "padded_row_bytes"),
+            requires={"global_load_dwordx4": 2, "global_store_dwordx4": 2},
+        ),
+        Recipe(
+            "zero", movers.zero, _tile(geometry.ZERO_TILE), _typed(pointer="dst", i64="dst_stride")
+        ),
+        Recipe(
+            "pad_scales",
+            movers.pad_scales,
+            _tile(geometry.PAD_SCALES_TILE),
+            _typed(pointer="src dst"),
+        ),
+    ]
+
+
+def _gemm(kernel: GemmKernel, dtype: str) -> Recipe:
+    fused, tile, occupancy = kernel
+    down, across = tile.rows // 16, tile.columns // 16
+    copies = 4  # of a step in the code: two in the loop, two around it
+    # A lane's block is 16 bytes of fp4 or 64 of floats, so this count leaves no narrower load.
+    wide_loads = across + down * (4 if fused else 1)
+    requires = {MFMA: copies * down * across, "buffer_load_dwordx4": copies * wide_loads}
+    scale_loads = across + (0 if fused else down)
+    requires[LOADS_IN_FLIGHT] = wide_loads + scale_loads  # a whole step's, while another computes
+    if fused:
+        requires[_conversion(dtype)] = copies * down * 16
+    return Recipe(
+        kernel.object_name(dtype),
+        gemm.gemm,
+        {"FLOAT": _DTYPES.get(dtype), **_tile(tile)},
+        _typed(
+            pointer="a a_scale b b_scale bias out",
+            i64="split_stride",
+            fp32="alpha beta",
+            u32="carry",
+            u16="split_steps long_splits",
+            u8="b_shuffled scales_shuffled",
+        ),
+        aligned=("a", "a_stride", "b", "b_stride"),
+        waves=geometry.GEMM_WAVES,
+        requires=requires,
+        waves_per_simd=occupancy,
+        max_lds_bytes=geometry.GEMM_WAVES * tile.rows * tile.columns * 4,
+    )
+
+
+def _quantizer(dtype: str) -> Recipe:
+    return Recipe(
+        f"quantize_{dtype}",
+        quantizer.quantize,
+        {"DTYPE": _DTYPES[dtype], **_tile(geometry.QUANTIZE_TILE)},
+        _typed(pointer="a packed scales", i64="a_stride packed_stride", u32="carry"),
+        aligned=("a", "a_stride", "packed", "packed_stride"),
+        waves=8,
+        requires={"global_load_dwordx4": 4 if dtype == "fp32" else 2, _conversion(dtype): 8},
+    )
+
+
+def _reduce(name: str, tile: Tile, dtype: str, splits_in_flight: int) -> Recipe:
+    return Recipe(
+        name,
+        epilogue.reduce,
+        {"DTYPE": _DTYPES[dtype], "IN_FLIGHT": splits_in_flight, **_tile(tile)},
+        _typed(
+            pointer="src out bias",
+            i64="src_stride split_stride out_stride bias_stride",
+            fp32="alpha beta",
+        ),
+    )
+
+
+def _conversion(dtype: str) -> str:
+    return f"v_cvt_scalef32_pk_fp4_{_CONVERSIONS[dtype]}"
+
+
+def _tile(tile: Tile) -> dict[str, int]:
+    return {"ROWS": tile.rows, "COLUMNS": tile.columns}
+
+
+def _typed(pointer: str, **others: str) -> dict[str, str]:
+    """Triton's type for each of the space-separated names. Pointers all address bytes."""
+    groups = {"*u8": pointer, **others}
+    return {name: kind for kind, names in groups.items() for name in names.split()}

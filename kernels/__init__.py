@@ -1,1 +1,0 @@
-"""Internal: the sources of our own kernels."""

@@ -1,1 +1,0 @@
-"""Internal: CUDA sources for Hopper, compiled by NVRTC on first use."""

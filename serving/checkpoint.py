@@ -1,0 +1,265 @@
+"""`load_checkpoint` and `save_checkpoint`: whole models in the formats that servers read."""
+
+import re
+import warnings
+from collections.abc import Collection, Mapping
+from os import PathLike
+from pathlib import Path
+
+import torch
+from torch import Tensor, nn
+
+from f4gemm._errors import ArgumentError, F4gemmWarning
+from f4gemm.quant.constants import BLOCK, BLOCK_BYTES, ceil_div
+from f4gemm.serving import folder, hugging_face, patterns, schemes
+from f4gemm.serving.convert import checked_model, install
+from f4gemm.serving.folder import Stored
+from f4gemm.serving.linear import Linear, float_weight, is_float_layer
+
+_FLOATS = ("BF16", "F16", "F32", "F64")
+_CACHE_SCALE = re.compile(r"\.([qkv]_scale|prob_output_scale|[qkv]_proj\.output_scale)$")
+_REDUNDANT = (r"\.weight_shape$", r"\.rotary_emb\.inv_freq$")
+
+
+def load_checkpoint(
+    path: str | PathLike[str],
+    model: nn.Module | None = None,
+    *,
+    device: torch.device | str | None = None,
+    allow_weight_only: bool = False,
+    batch_invariant: bool = False,
+) -> nn.Module:
+    """Load an AMD Quark or compressed-tensors MXFP4 folder into `model`, and return that.
+
+    Packed layers become `Linear`, with the checkpoint's rounding rule. `model` may have its
+    parameters on the meta device; without one, transformers builds it from config.json. The whole
+    checkpoint is checked against the model before anything changes.
+
+    f4gemm always quantizes activations. A weight-only checkpoint was not calibrated for that, and
+    loads only with `allow_weight_only`.
+    """
+    source = _folder(path)
+    if not source.is_dir():
+        raise ArgumentError(
+            f"path is {str(path)!r}, which is no folder; pass the one that holds config.json "
+            "(huggingface_hub.snapshot_download gives it for a model on the Hub)"
+        )
+    scheme = schemes.read(folder.read_json(source / folder.CONFIG))
+    target = None if device is None else _usable(device)
+    with folder.opened(source) as stored:
+        given = hugging_face.empty_model(source) if model is None else model
+        model = checked_model(given)
+        layers = {
+            name: _empty_layer(model, name, stored, scheme, allow_weight_only, batch_invariant)
+            for name in (key.removesuffix(".weight_scale") for key in stored)
+            if f"{name}.weight_scale" in stored
+        }
+        if not layers:
+            raise ArgumentError(f"{source} holds no weight_scale tensor, so no MXFP4 layer")
+        dense = _dense_tensors(model, layers, stored, scheme)
+
+        for name, layer in layers.items():
+            held = _held(model.get_submodule(name))
+            place = target or _real(held.device)
+            state = {
+                key: stored[f"{name}.{key}"].read().to(place, copy=key == "bias")
+                for key in _keys(layer, scheme)
+            }
+            layer.load_state_dict(state, assign=True)
+            install(model, name, layer)
+        for tensor, names in dense:
+            _fill(model, tensor, names, next(stored[n] for n in names if n in stored), target)
+    return given if target is None else given.to(target)
+
+
+def save_checkpoint(model: nn.Module, path: str | PathLike[str]) -> None:
+    """Write a converted model to a new folder, in AMD Quark's format."""
+    model = checked_model(model)
+    modules = dict(model.named_modules(remove_duplicate=False))
+    roundings = {
+        name: module.rounding
+        for name, module in modules.items()
+        if name and isinstance(module, Linear)
+    }
+    if not roundings:
+        raise ArgumentError("model has no f4gemm.Linear inside it; call quantize_model first")
+    tensors = {}
+    for tensor, names in _tied(model.state_dict(keep_vars=True)):
+        if tensor.is_meta:
+            raise ArgumentError(f"{names[0]} is on the meta device; load its weights first")
+        # A float tensor is stored once however many names it has; a packed layer is stored whole.
+        for name in names if names[0].rpartition(".")[0] in roundings else names[:1]:
+            tensors[name] = tensor.detach() if name == names[0] else tensor.clone()
+    exclude = [
+        name
+        for name, module in modules.items()
+        if isinstance(module, nn.Linear) or is_float_layer(module)
+    ]
+    documents = hugging_face.documents(model)
+    config = documents.setdefault(folder.CONFIG, {})
+    config["quantization_config"] = schemes.quark_config(roundings, exclude)
+    folder.write(_folder(path).resolve(), tensors, documents)
+
+
+def _empty_layer(
+    model: nn.Module,
+    name: str,
+    stored: Mapping[str, Stored],
+    scheme: schemes.Scheme,
+    allow_weight_only: bool,
+    batch_invariant: bool,
+) -> Linear:
+    """The layer that will replace `name`, on the meta device, once its tensors are seen to fit."""
+    try:
+        old = model.get_submodule(name)
+    except AttributeError:
+        raise ArgumentError(
+            f"the checkpoint packs {name!r}, but the model has no layer of that name; "
+            "pass the model that it was made from"
+        ) from None
+    if any(patterns.matches(name, pattern) for pattern in scheme.exclude):
+        raise ArgumentError(
+            f"{name} is packed, yet quantization_config excludes it; mend that list"
+        )
+    rounding = scheme.activation_rounding(name)
+    if rounding is None and not allow_weight_only:
+        raise ArgumentError(
+            f"the checkpoint is weight-only ({name} has no activation scheme), and f4gemm also "
+            "quantizes activations, which costs accuracy; to accept that, pass "
+            "allow_weight_only=True"
+        )
+    if isinstance(old, Linear):
+        n, k = old.out_features, old.in_features
+    else:
+        n, k = float_weight(name, old).shape
+    layer = Linear(
+        *(k, n, old.bias is not None, "meta"),
+        rounding=rounding or "even",
+        batch_invariant=batch_invariant,
+    )
+    blocks = ceil_div(k, BLOCK)
+    forms: tuple[Mapping[str, tuple[int, ...]], ...] = (
+        {"U8": (n, blocks * BLOCK_BYTES), "F4": (n, blocks * BLOCK)},
+        {"U8": (n, blocks), "F8_E8M0": (n, blocks)},
+        dict.fromkeys(_FLOATS[:3], (n,)),
+    )
+    for key, shapes in zip(_keys(layer, scheme), forms, strict=False):
+        _check_stored(stored, f"{name}.{key}", shapes)
+    return layer.train(old.training)
+
+
+def _dense_tensors(
+    model: nn.Module,
+    layers: Mapping[str, Linear],
+    stored: Mapping[str, Stored],
+    scheme: schemes.Scheme,
+) -> list[tuple[Tensor, list[str]]]:
+    """The model's other tensors with their names, once each is seen to be in the checkpoint."""
+    for name, module in model.named_modules():
+        if isinstance(module, Linear) and name not in layers:
+            raise ArgumentError(
+                f"{name} is MXFP4 in the model but not in the checkpoint; pass the float model"
+            )
+    wanted = {
+        name: tensor
+        for name, tensor in model.state_dict(keep_vars=True).items()
+        if name.rpartition(".")[0] not in layers
+    }
+    dense = _tied(wanted)
+    for tensor, names in dense:
+        name = next((name for name in names if name in stored), names[0])
+        dtypes = (
+            _FLOATS if tensor.is_floating_point() or name not in stored else [stored[name].dtype]
+        )
+        _check_stored(stored, name, dict.fromkeys(dtypes, tuple(tensor.shape)))
+    for name, buffer in model.named_buffers():
+        if buffer.is_meta and name not in wanted and name.rpartition(".")[0] not in layers:
+            raise ArgumentError(
+                f"{name} is on the meta device, and checkpoints do not store it; "
+                "build the model with real buffers, or pass no model"
+            )
+    packed = {f"{name}.{key}" for name, layer in layers.items() for key in _keys(layer, scheme)}
+    _check_surplus(model, stored.keys() - wanted.keys() - packed)
+    return dense
+
+
+def _check_stored(
+    stored: Mapping[str, Stored], name: str, shapes: Mapping[str, tuple[int, ...]]
+) -> None:
+    if name not in stored:
+        raise ArgumentError(f"the model needs {name}, which the checkpoint lacks")
+    _, _, shape, dtype = stored[name]
+    if shapes.get(dtype) != shape:
+        usual = dtype if dtype in shapes else next(iter(shapes))
+        raise ArgumentError(
+            f"{name} is {dtype} {list(shape)} in the checkpoint, but the model takes "
+            f"{usual} {list(shapes[usual])}"
+        )
+
+
+def _check_surplus(model: nn.Module, names: Collection[str]) -> None:
+    """A tensor left over may be a rotation, without which every result would be wrong."""
+    harmless = (*_REDUNDANT, *(getattr(model, "_keys_to_ignore_on_load_unexpected", None) or ()))
+    left = sorted(name for name in names if not any(re.search(p, name) for p in harmless))
+    if unknown := [name for name in left if not _CACHE_SCALE.search(name)]:
+        raise ArgumentError(
+            f"the model has no use for {len(unknown)} of the checkpoint's tensors, such as "
+            f"{unknown[0]!r}; it is another model's, or needs more than MXFP4 layers"
+        )
+    if left:
+        warnings.warn(
+            "the checkpoint's scales for an fp8 attention cache are not used: attention stays in "
+            "the model's own precision",
+            F4gemmWarning,
+            stacklevel=4,
+        )
+
+
+def _fill(
+    model: nn.Module, tensor: Tensor, names: list[str], source: Stored, device: torch.device | None
+) -> None:
+    if not tensor.is_meta:
+        tensor.detach().copy_(source.read())
+        return
+    value = source.read().to(device or "cpu", tensor.dtype, copy=True)
+    if isinstance(tensor, nn.Parameter):
+        value = nn.Parameter(value, tensor.requires_grad)
+    for name in names:
+        owner, _, attribute = name.rpartition(".")
+        setattr(model.get_submodule(owner), attribute, value)
+
+
+def _tied(state: Mapping[str, object]) -> list[tuple[Tensor, list[str]]]:
+    """Each distinct tensor with all of its names."""
+    groups: dict[int, tuple[Tensor, list[str]]] = {}
+    for name, tensor in state.items():
+        if not isinstance(tensor, Tensor):
+            kind = type(tensor).__name__
+            raise ArgumentError(f"the model's {name} is a {kind}; safetensors holds only tensors")
+        groups.setdefault(id(tensor), (tensor, []))[1].append(name)
+    return list(groups.values())
+
+
+def _keys(layer: Linear, scheme: schemes.Scheme) -> list[str]:
+    return [scheme.weight_name, "weight_scale"] + ["bias"] * (layer.bias is not None)
+
+
+def _held(layer: nn.Module) -> Tensor:
+    return layer.shuffled_weight if isinstance(layer, Linear) else float_weight("layer", layer)
+
+
+def _real(device: torch.device) -> torch.device:
+    return torch.device("cpu") if device.type == "meta" else device
+
+
+def _folder(path: str | PathLike[str]) -> Path:
+    if not isinstance(path, str | PathLike):
+        raise ArgumentError(f"path is a {type(path).__name__}; pass a folder's path")
+    return Path(path).expanduser()
+
+
+def _usable(device: torch.device | str) -> torch.device:
+    try:
+        return torch.empty(0, device=device).device
+    except (RuntimeError, AssertionError, TypeError) as fault:  # torch raises each of them
+        raise ArgumentError(f"device is {device!r}, which torch cannot use here: {fault}") from None

@@ -1,0 +1,110 @@
+"""`quantize_model`: replace a model's float layers with `Linear`."""
+
+import warnings
+from collections.abc import Iterable
+from typing import TypeVar
+
+from torch import nn
+
+from f4gemm._errors import ArgumentError, F4gemmWarning
+from f4gemm.plan.problems import Rounding
+from f4gemm.serving import patterns
+from f4gemm.serving.linear import Linear, float_weight, is_float_layer
+
+Model = TypeVar("Model", bound=nn.Module)
+
+
+def quantize_model(
+    model: Model,
+    exclude: Iterable[str] | str | None = None,
+    *,
+    rounding: Rounding = "even",
+    batch_invariant: bool = False,
+) -> Model:
+    """Convert the linear layers of a torch or Hugging Face model in place, and return it.
+
+    `exclude` holds names or parts of names (`"down_proj"`), globs, and `re:` patterns. By default
+    only the output head stays in floating point; `exclude=()` converts that too. Each float layer
+    is released before the next is converted. After an error in the arguments nothing has changed.
+    """
+    plain = checked_model(model)
+    chosen = _chosen(plain, exclude)
+    for names in chosen:
+        weight = float_weight(names[0], plain.get_submodule(names[0]))
+        if weight.is_meta:
+            raise ArgumentError(
+                f"{names[0]} is on the meta device; load its weights first, or exclude it"
+            )
+        _warn_of_hooks(plain.get_submodule(names[0]))
+        # Refuses the sizes and options that from_float would refuse, half way through.
+        n, k = weight.shape
+        Linear(k, n, False, "meta", rounding=rounding, batch_invariant=batch_invariant)
+        del weight
+    for names in chosen:
+        layer = Linear.from_float(
+            plain.get_submodule(names[0]), rounding=rounding, batch_invariant=batch_invariant
+        )
+        for name in names:
+            install(plain, name, layer)
+    if not any(isinstance(module, Linear) for module in plain.modules()):
+        _warn("quantize_model found no linear layer to convert")
+    return model
+
+
+def checked_model(model: object) -> nn.Module:
+    """The model itself: torch.compile's wrapper would put `_orig_mod.` before each name."""
+    model = getattr(model, "_orig_mod", model)
+    if not isinstance(model, nn.Module):
+        raise ArgumentError(f"model is a {type(model).__name__}; pass a torch.nn.Module")
+    if is_float_layer(model):
+        raise ArgumentError(
+            "model is a single layer, which cannot be replaced in place; "
+            "use Linear.from_float or Linear.from_packed"
+        )
+    return model
+
+
+def install(model: nn.Module, name: str, layer: Linear) -> None:
+    parts = name.split(".")
+    model.set_submodule(name, layer)
+    # These two have fused paths that read their layers' weights instead of calling them.
+    for depth in range(len(parts)):
+        owner = model.get_submodule(".".join(parts[:depth]))
+        if isinstance(owner, nn.TransformerEncoderLayer):
+            owner.activation_relu_or_gelu = 0
+        elif isinstance(owner, nn.TransformerEncoder):
+            owner.use_nested_tensor = False
+
+
+def _chosen(model: nn.Module, exclude: Iterable[str] | str | None) -> list[list[str]]:
+    """The names of each layer to convert. A layer that is used in several places has several."""
+    everything = list(model.named_modules(remove_duplicate=False))
+    if exclude is None:
+        head = getattr(model, "get_output_embeddings", lambda: None)()
+        excluded = ["lm_head", *(name for name, module in everything if module is head)]
+    else:
+        excluded = patterns.checked("exclude", exclude)
+        for pattern in excluded:
+            if not any(patterns.covers(name, pattern) for name, _ in everything):
+                _warn(f"exclude holds {pattern!r}, which matches nothing in the model")
+    # A Hugging Face model lists the layers that it cannot run in low precision.
+    for attribute in ("_keep_in_fp32_modules", "_keep_in_fp32_modules_strict"):
+        excluded += getattr(model, attribute, None) or ()
+    names_of: dict[nn.Module, list[str]] = {}
+    for name, module in everything:
+        if is_float_layer(module):
+            names_of.setdefault(module, []).append(name)
+    return [
+        names
+        for names in names_of.values()
+        if not any(patterns.covers(name, pattern) for name in names for pattern in excluded)
+    ]
+
+
+def _warn_of_hooks(layer: nn.Module) -> None:
+    if layer._forward_hooks or layer._forward_pre_hooks or "forward" in vars(layer):
+        _warn("hooks on a float layer do not move to its replacement; register them afterwards")
+
+
+def _warn(message: str) -> None:
+    warnings.warn(message, F4gemmWarning, stacklevel=2)

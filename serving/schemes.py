@@ -1,0 +1,178 @@
+"""A checkpoint's `quantization_config`: what AMD Quark and compressed-tensors say of a layer."""
+
+from collections.abc import Mapping
+from typing import Any, NoReturn, Protocol
+
+from f4gemm._errors import ArgumentError
+from f4gemm.plan.problems import Rounding
+from f4gemm.quant.constants import BLOCK, ROUNDING_CARRY
+from f4gemm.serving import patterns
+
+Json = Mapping[str, Any]
+
+_QUARK_MXFP4 = {"dtype": "fp4", "group_size": BLOCK, "scale_format": "e8m0"}
+_COMPRESSED_MXFP4 = {"num_bits": 4, "type": "float", "group_size": BLOCK}
+_COMPRESSED_FORMAT = "mxfp4-pack-quantized"
+_READABLE = f"f4gemm reads MXFP4 from AMD Quark and from compressed-tensors ({_COMPRESSED_FORMAT})"
+
+
+class Scheme(Protocol):
+    weight_name: str
+    exclude: list[str]
+
+    def activation_rounding(self, layer: str) -> Rounding | None:
+        """The layer's scale rule, or None if it is weight-only. Raises for any other format."""
+
+
+def read(config: Json) -> Scheme:
+    """The scheme of a config.json."""
+    # Vision-language models may keep it with their language model.
+    found = _part(config, "quantization_config") or _part(
+        _part(config, "text_config"), "quantization_config"
+    )
+    if not found:
+        raise ArgumentError(
+            "config.json has no quantization_config, so this is no MXFP4 checkpoint; "
+            "load a float one as usual and call quantize_model; save a converted model with "
+            "save_checkpoint, since save_pretrained leaves this out"
+        )
+    method = found.get("quant_method")
+    if method == "quark":
+        return _Quark(found)
+    if method != "compressed-tensors" and found.get("format") != _COMPRESSED_FORMAT:
+        _other_format("quant_method", method)
+    return _CompressedTensors(found)
+
+
+def quark_config(roundings: Mapping[str, Rounding], exclude: list[str]) -> dict[str, Any]:
+    """The `quantization_config` for layers with these scale rules, in Quark's terms."""
+    usual = next(iter(roundings.values()))
+    return {
+        "quant_method": "quark",
+        "quant_mode": "eager_mode",
+        "global_quant_config": _quark_layer(usual),
+        "layer_quant_config": {
+            layer: _quark_layer(rule) for layer, rule in roundings.items() if rule != usual
+        },
+        "layer_type_quant_config": {},
+        "exclude": exclude,
+        "algo_config": None,
+        "export": {
+            "weight_format": "real_quantized",
+            "pack_method": "reorder",
+            "kv_cache_group": [],
+            "min_kv_scale": 0.0,
+            "weight_merge_groups": None,
+        },
+    }
+
+
+def _quark_layer(rounding: Rounding) -> dict[str, Any]:
+    tensor = _QUARK_MXFP4 | {
+        "qscheme": "per_group",
+        "ch_axis": -1,
+        "observer_cls": "PerBlockMXObserver",
+        "round_method": "half_even",
+        "scale_type": "float",
+        "scale_calculation_mode": rounding,
+        "symmetric": None,
+    }
+    return {
+        "weight": tensor | {"is_dynamic": False},
+        "input_tensors": tensor | {"is_dynamic": True},
+        "output_tensors": None,
+        "bias": None,
+    }
+
+
+class _Quark:
+    weight_name = "weight"
+
+    def __init__(self, config: Json) -> None:
+        stored = _part(config, "export").get("weight_format", "real_quantized")
+        if stored != "real_quantized":
+            _other_format("export.weight_format", stored)
+        self.exclude = patterns.checked("exclude", config.get("exclude") or [])
+        by_name = _part(config, "layer_quant_config")
+        self._by_name = {
+            pattern: _part(by_name, pattern)
+            for pattern in patterns.checked("layer_quant_config", by_name)
+        }
+        self._usual = _part(_part(config, "layer_type_quant_config"), "Linear") or _part(
+            config, "global_quant_config"
+        )
+
+    def activation_rounding(self, layer: str) -> Rounding | None:
+        named = (spec for key, spec in self._by_name.items() if patterns.matches(layer, key))
+        spec = next(named, self._usual)
+        _require(f"{layer}'s weight", spec.get("weight"), _QUARK_MXFP4)
+        if (inputs := spec.get("input_tensors")) is None:
+            return None
+        _require(f"{layer}'s input_tensors", inputs, _QUARK_MXFP4)
+        if inputs.get("is_dynamic") is False:
+            _other_format(f"{layer}'s input_tensors.is_dynamic", False)
+        mode = inputs.get("scale_calculation_mode") or "even"
+        for rounding in ROUNDING_CARRY:
+            if mode == rounding:
+                return rounding
+        raise ArgumentError(
+            f"{layer} was calibrated with scale_calculation_mode {mode!r}; "
+            f"f4gemm has only {', '.join(map(repr, ROUNDING_CARRY))}"
+        )
+
+
+class _CompressedTensors:
+    weight_name = "weight_packed"
+
+    def __init__(self, config: Json) -> None:
+        if config.get("format") not in (_COMPRESSED_FORMAT, "mixed-precision"):
+            _other_format("format", config.get("format"))
+        if _part(config, "transform_config"):
+            raise ArgumentError(
+                "the checkpoint has a transform_config, and f4gemm does not rotate activations; "
+                "use one that was quantized without transforms"
+            )
+        self.exclude = patterns.checked("ignore", config.get("ignore") or [])
+        groups = _part(config, "config_groups")
+        self._by_target = {
+            target: group
+            for group in (_part(groups, name) for name in groups)
+            for target in patterns.checked("targets", group.get("targets") or "Linear")
+        }
+
+    def activation_rounding(self, layer: str) -> Rounding | None:
+        if not self._by_target:  # the format alone, which promises nothing of activations
+            return None
+        # A name goes before a pattern, and a pattern before the class.
+        matching = [target for target in self._by_target if patterns.matches(layer, target)]
+        target = layer if layer in matching else next(iter(matching), "Linear")
+        if (group := self._by_target.get(target)) is None:
+            raise ArgumentError(f"{layer} is packed, but none of config_groups targets it")
+        _require(f"{layer}'s weights", group.get("weights"), _COMPRESSED_MXFP4)
+        if (inputs := group.get("input_activations")) is None:
+            return None
+        _require(f"{layer}'s input_activations", inputs, _COMPRESSED_MXFP4)
+        if inputs.get("dynamic") is False:
+            _other_format(f"{layer}'s input_activations.dynamic", False)
+        return "even"
+
+
+def _part(config: Json, key: str) -> Json:
+    part = config.get(key) or {}
+    if not isinstance(part, Mapping):
+        raise ArgumentError(f"{key} in config.json is {part!r:.80}; it must be an object")
+    return part
+
+
+def _require(name: str, spec: object, expected: Json) -> None:
+    if not isinstance(spec, Mapping):
+        _other_format(name, spec)
+    for key, value in expected.items():
+        if spec.get(key) != value:
+            _other_format(f"{name}.{key}", spec.get(key))
+
+
+def _other_format(field: str, value: object) -> NoReturn:
+    raise ArgumentError(
+        f"the checkpoint is in another format: {field} is {value!r:.80}; {_READABLE}"
+    )

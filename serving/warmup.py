@@ -1,0 +1,105 @@
+"""`warmup`: compile and load, before the first request, the kernels that requests will need."""
+
+import os
+from collections.abc import Iterable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from f4gemm._errors import ArgumentError
+from f4gemm.launcher import validate
+from f4gemm.launcher.backends import driver_for
+from f4gemm.launcher.bind import bind
+from f4gemm.launcher.drivers.protocol import Driver
+from f4gemm.launcher.options import Options
+from f4gemm.launcher.select import planner_for, select
+from f4gemm.plan.launches import Kernel, Plan
+from f4gemm.plan.problems import MAX_M, Problem
+from f4gemm.quant.checks import FLOAT_DTYPES
+from f4gemm.serving.linear import Linear, whole_number
+
+# Every decode size, then steps of the tallest Hopper tile.
+BATCH_SIZES = (*range(1, 257), *range(384, 8193, 128))
+
+Call = tuple[torch.device, Problem]
+
+
+def warmup(
+    model: nn.Module,
+    batch_sizes: Iterable[int] | int | None = None,
+    *,
+    dtype: torch.dtype | None = None,
+) -> int:
+    """Compile and load every kernel that the `Linear` layers of `model` use at these batch sizes.
+
+    A batch size is the number of rows that a layer sees: tokens, over all sequences. The default is
+    1 to 256, then every 128 to 8192. `dtype` is that of the activations; by default, that of the
+    model's float tensors, or bfloat16. Nothing is launched or allocated on the GPU.
+
+    Returns the number of distinct kernels, which is 0 on the reference backend.
+    """
+    if not isinstance(model, nn.Module):
+        raise ArgumentError(f"model is a {type(model).__name__}; pass a Linear or a model of them")
+    layers = [module for module in model.modules() if isinstance(module, Linear)]
+    if not layers:
+        raise ArgumentError("model has no f4gemm.Linear layer; call quantize_model first")
+    if dtype not in (None, *FLOAT_DTYPES):
+        raise ArgumentError(f"dtype is {dtype!r}; pass torch.bfloat16, float16 or float32")
+    dtype = dtype or _float_dtype(model)
+    calls = {
+        one_row_call(layer.shuffled_weight, layer.shuffled_scale, layer.bias, layer._options[dtype])
+        for layer in layers
+    }
+    return load_kernels(calls, _sizes(batch_sizes))
+
+
+def one_row_call(weight: Tensor, scale: Tensor, bias: Tensor | None, options: Options) -> Call:
+    """What a layer asks of the GEMM for one row. Layers that ask the same share their kernels."""
+    if weight.is_meta:
+        raise ArgumentError("a layer is on the meta device; load its weights before the warmup")
+    x = torch.empty(1, weight.shape[1] * 2, dtype=options.out_dtype, device="meta")
+    bias = None if bias is None else bias.to("meta")
+    operands = validate.Operands(x, None, weight.to("meta"), scale.to("meta"), bias, None)
+    return weight.device, validate.gemm_problem(operands, options)
+
+
+def load_kernels(calls: Iterable[Call], batch_sizes: Sequence[int] = BATCH_SIZES) -> int:
+    first_use: dict[tuple[Driver, Kernel], tuple[Problem, Plan]] = {}
+    for driver, problem, plan in _plans(calls, batch_sizes):
+        for launch in plan.launches:
+            first_use.setdefault((driver, launch.kernel), (problem, plan))
+    # NVRTC releases the GIL, and what it compiles here the driver then finds on disk.
+    with ThreadPoolExecutor(min(16, os.cpu_count() or 1)) as pool:
+        list(pool.map(lambda kernel: kernel.image(), {kernel for _, kernel in first_use}))
+    for (driver, _), (problem, plan) in first_use.items():
+        bind(plan, driver, problem.extents())
+    return len(first_use)
+
+
+def _plans(calls: Iterable[Call], sizes: Sequence[int]) -> Iterator[tuple[Driver, Problem, Plan]]:
+    for device, one_row in calls:
+        if (driver := driver_for(device)) is None:
+            continue
+        planner = planner_for(driver.device.arch)
+        for m in sizes:
+            problem = replace(one_row, m=m)
+            config = select(problem, driver.device).config
+            yield driver, problem, planner.build(problem, config, driver.device)
+
+
+def _sizes(batch_sizes: Any) -> Sequence[int]:
+    if batch_sizes is None:
+        return BATCH_SIZES
+    if isinstance(batch_sizes, Tensor):
+        batch_sizes = batch_sizes.tolist()
+    sizes = batch_sizes if isinstance(batch_sizes, Iterable) else [batch_sizes]
+    return sorted({whole_number("an entry of batch_sizes", size, 0, MAX_M) for size in sizes} - {0})
+
+
+def _float_dtype(model: nn.Module) -> torch.dtype:
+    """A half-precision model may keep its norms in float32, but not the other way round."""
+    held = {tensor.dtype for tensor in (*model.parameters(), *model.buffers())}
+    return next((dtype for dtype in FLOAT_DTYPES if dtype in held), torch.bfloat16)

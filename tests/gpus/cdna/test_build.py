@@ -1,0 +1,115 @@
+"""The shipped objects are what the sources build, and the build rejects bad machine code."""
+
+import dataclasses
+import json
+import shutil
+import subprocess
+import sys
+
+import pytest
+
+from f4gemm._errors import LaunchError
+from f4gemm.gpus.cdna.source.geometry import GEMM_KERNELS
+from f4gemm.hsaco import manifest
+from f4gemm.hsaco.manifest import BUILT, built_objects
+
+
+@pytest.fixture
+def build():
+    pytest.importorskip("elftools")
+    pytest.importorskip("triton")
+    from f4gemm.gpus.cdna.source import build
+
+    return build
+
+
+def recipe(build, name, **changes):
+    return dataclasses.replace(next(r for r in build.recipes() if r.name == name), **changes)
+
+
+def test_the_shipped_objects_are_not_stale(build, tmp_path, capsys):
+    (tmp_path / "f4gemm_withdrawn.co").touch()
+    build.main(["--out", str(tmp_path)])
+    fresh, shipped = ({p.name: p.read_bytes() for p in d.iterdir()} for d in (tmp_path, BUILT))
+    stale = sorted(name for name in {*fresh, *shipped} if fresh.get(name) != shipped.get(name))
+    assert not stale, f"{stale} are stale: run python -m f4gemm.gpus.cdna.source.build"
+    assert capsys.readouterr().out.count("spills=0") == len(built_objects())
+
+
+@pytest.mark.parametrize(
+    ("name", "changes", "message"),
+    [
+        ("copy", {"aligned": ()}, "count of global_load_dwordx4 is 0, not 2"),
+        ("packed_16x32", {"max_lds_bytes": 4096}, "lds_bytes is 8192, over 4096"),
+        ("fused_16x32", {"waves_per_simd": 8}, r"spills is \d+, over 0"),
+    ],
+    ids=["narrow loads", "lds", "spills"],
+)
+def test_bad_machine_code_fails_the_build(build, name, changes, message):
+    with pytest.raises(build.BuildError, match=message):
+        build.build_object(recipe(build, name, **changes))
+
+
+def test_another_triton_is_refused_and_nothing_is_written(build, monkeypatch, tmp_path, capsys):
+    monkeypatch.setattr(build.triton, "__version__", "3.9.0")
+    with pytest.raises(SystemExit):
+        build.main(["--out", str(tmp_path)])
+    assert "pip install triton==3.6.0" in capsys.readouterr().err
+    assert not list(tmp_path.iterdir())
+
+
+def test_the_objects_are_small_and_the_emulator_knows_all_of_them(emulated):
+    from f4gemm.emulator import unsupported_instructions
+
+    images = [obj.image() for obj in built_objects().values()]
+    assert sum(map(len, images)) < 500_000
+    assert not any(map(unsupported_instructions, images))
+
+
+@pytest.mark.parametrize("kernel", GEMM_KERNELS.values(), ids=GEMM_KERNELS)
+def test_a_gemm_has_its_occupancy_and_starts_loading_without_a_wait(emulated, kernel):
+    from f4gemm.hsaco.reader import read_code_object
+
+    obj = built_objects()[kernel.name]
+    descriptor = read_code_object(obj.image()).kernel(obj.symbol).descriptor
+    assert kernel.occupancy * descriptor.vector_registers <= 512
+    assert kernel.occupancy * (obj.lds_bytes + descriptor.lds_bytes) <= 160 << 10
+    offsets = {parameter.name: parameter.offset for parameter in obj.arguments}
+    assert offsets["scales_shuffled"] < 4 * descriptor.preloaded_dwords
+
+
+def test_planning_needs_neither_triton_nor_pyelftools():
+    script = """
+import sys
+sys.modules.update(triton=None, elftools=None, msgpack=None)
+from f4gemm.gpus.cdna import own
+from f4gemm.plan.launches import DEVICES
+from f4gemm.plan.problems import Problem
+problem, device = Problem.dense("quant_gemm", 16, 2112, 7168), DEVICES["gfx950"]
+for launch in own.build(problem, own.rank(problem, device)[0][0], device).launches:
+    assert launch.kernel.image().startswith(b"\\x7fELF")
+"""
+    subprocess.run([sys.executable, "-c", script], check=True)
+
+
+@pytest.fixture
+def copied(tmp_path, monkeypatch):
+    monkeypatch.setattr(manifest, "BUILT", shutil.copytree(BUILT, tmp_path / "built"))
+    return manifest.BUILT
+
+
+def test_a_changed_or_missing_object_is_never_loaded(copied):
+    obj = built_objects()["copy"]
+    obj.path.write_bytes(obj.image()[:-1])
+    with pytest.raises(LaunchError, match=r"not the file that its manifest describes; reinstall"):
+        obj.image()
+    obj.path.unlink()
+    with pytest.raises(LaunchError, match=r"cannot read .*f4gemm_copy\.co"):
+        obj.image()
+
+
+@pytest.mark.parametrize("text", ["", "[]", json.dumps({"objects": [{"arguments": []}]})])
+def test_a_damaged_manifest_is_a_clear_error(copied, text):
+    (copied / manifest.MANIFEST).write_text(text)
+    with pytest.raises(LaunchError, match=r"manifest\.json is damaged"):
+        built_objects.__wrapped__()

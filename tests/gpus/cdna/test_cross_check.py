@@ -1,0 +1,100 @@
+"""The kernels' sources run without the emulator, so that the two cannot share a mistake."""
+
+import functools
+
+import pytest
+import torch
+
+from f4gemm.gpus.cdna import own, planner
+from f4gemm.plan.config import Config
+from f4gemm.plan.launches import DEVICES
+from f4gemm.plan.problems import QuantizeProblem
+from f4gemm.quant import format, layouts
+from support import blocks, portable
+from support.plans import DTYPES, Gemm, emulate, poisoned
+
+pytest.importorskip("triton")
+
+DEVICE = DEVICES["gfx950"]
+PLAIN = {"b_shuffled": False, "scales_shuffled": False, "gap": 1}
+EPILOGUE = {"alpha": 0.5, "beta": -2.0, "out_gap": 1}
+
+# The interpreter truncates when it casts to bf16, so these store fp32 or fp16.
+GEMMS = {
+    "fused": (Config("fused_16x32"), (17, 257, 96, "bf16"), {"rounding": "up"}),
+    "fused, split": (Config("fused_16x32", 7), (3, 20, 7136, "bf16"), {"bias_dtype": "bf16"}),
+    "packed": (Config("packed_16x32"), (19, 33, 2592, "fp4"), {"out_dtype": "fp16"}),
+    "packed, plain": (Config("packed_16x32", 2), (5, 20, 1056, "fp4"), PLAIN),
+    "fused fp16": (Config("fused_32x64"), (33, 50, 1568, "fp16"), {**PLAIN, "bias_dtype": "fp16"}),
+    "quantized first": (Config("packed_64x64"), (40, 65, 544, "fp32"), {"bias_dtype": "fp32"}),
+}
+ON_HOPPER = list(GEMMS)[:4]  # two tiles: each takes seconds to compile
+
+
+def gemm_job(name, device="cpu"):
+    config, shape, options = GEMMS[name]
+    gemm = Gemm(*shape, device=device, **{"out_dtype": "fp32", **EPILOGUE, **options})
+    return gemm, portable.Job(own.build(gemm.problem, config, DEVICE), gemm.buffers)
+
+
+def quantize_job(dtype, device="cpu"):
+    """The job, and the bytes that it must give."""
+    values = blocks.every_value(torch.bfloat16 if dtype == "fp32" else DTYPES[dtype])
+    corners = blocks.corners(DTYPES[dtype]).repeat(1, 8)
+    x = torch.cat((values.to(DTYPES[dtype]).view(-1, 256), corners))
+    packed, scales = format.quantize(x)
+    expected = {"out": packed, "out_scale": layouts.shuffle_scales(scales)}
+    buffers = {name: poisoned(*tensor.shape, device=device) for name, tensor in expected.items()}
+    problem = QuantizeProblem(*x.shape, dtype, x[0].nbytes, shuffle=True, rounding="even")
+    plan = planner.build_quantize(problem, DEVICE)
+    return portable.Job(plan, {"a": x.to(device), **buffers}), expected
+
+
+@pytest.fixture(scope="module")
+def interpreted(tmp_path_factory):
+    pytest.importorskip("elftools", reason="there is no emulator to compare with")
+    jobs = {name: gemm_job(name)[1] for name in GEMMS}
+    jobs |= {dtype: quantize_job(dtype)[0] for dtype in DTYPES}
+    results = portable.interpret(jobs.values(), tmp_path_factory.mktemp("interpreted"))
+    return dict(zip(jobs, results, strict=True))
+
+
+@pytest.mark.parametrize("name", GEMMS)
+def test_the_interpreter_and_the_emulator_agree_on_a_gemm(emulated, interpreted, name):
+    """Bit for bit, since the operands' scales are close enough for every sum to be exact."""
+    gemm, job = gemm_job(name)
+    emulate(emulated, job.plan, **job.buffers)
+    gemm.check()
+    assert torch.equal(interpreted[name]["out"], gemm.out)
+
+
+@pytest.mark.parametrize("dtype", DTYPES)
+def test_the_interpreter_and_the_emulator_agree_on_quantizing(emulated, interpreted, dtype):
+    job, expected = quantize_job(dtype)
+    emulate(emulated, job.plan, **job.buffers)
+    for name, tensor in expected.items():
+        assert torch.equal(interpreted[dtype][name], tensor)
+        assert torch.equal(job.buffers[name], tensor)
+
+
+@pytest.fixture(scope="module")
+def run_on_hopper(tmp_path_factory):
+    recipes = portable.load_recipes(tmp_path_factory.mktemp("hopper"))
+    compiled = functools.cache(lambda name: portable.compile_for_hopper(recipes[name]))
+    return lambda job: portable.run(job, recipes, lambda recipe: compiled(recipe.name))
+
+
+@pytest.mark.hopper
+@pytest.mark.parametrize("name", ON_HOPPER)
+def test_a_gemm_on_hopper(run_on_hopper, name):
+    gemm, job = gemm_job(name, "cuda")
+    run_on_hopper(job)
+    gemm.check()
+
+
+@pytest.mark.hopper
+def test_quantizing_on_hopper(run_on_hopper):
+    job, expected = quantize_job("bf16", "cuda")
+    run_on_hopper(job)
+    for name, tensor in expected.items():
+        assert torch.equal(job.buffers[name].cpu(), tensor)

@@ -1,0 +1,122 @@
+"""What our kernels' Plans look like: launches, workgroups, scratch, names and refusals."""
+
+import dataclasses
+import math
+import re
+from pathlib import Path
+
+import pytest
+
+import f4gemm
+from f4gemm.gpus.cdna import own, planner
+from f4gemm.gpus.cdna.source.geometry import GEMM_KERNELS
+from f4gemm.hsaco.manifest import built_objects
+from f4gemm.launcher.select import select
+from f4gemm.plan.config import Config
+from f4gemm.plan.launches import DEVICES
+from f4gemm.plan.problems import MAX_K, MAX_M, MAX_N, Problem
+
+DEVICE = DEVICES["gfx950"]
+MANUAL = Path(__file__).parents[3] / "docs" / "gfx950-kernels.md"
+
+
+def problem(m, n, k, op="quant_gemm", **changes):
+    return dataclasses.replace(Problem.dense(op, m, n, k), **changes)
+
+
+def best_plan(problem):
+    return own.build(problem, own.rank(problem, DEVICE)[0][0], DEVICE)
+
+
+@pytest.mark.parametrize("shape", [(4, 2880, 512), (32, 4096, 512), (32, 2880, 512)], ids=str)
+def test_short_k_takes_one_launch_and_no_scratch(shape):
+    (launch,) = f4gemm.explain(*shape)["launches"]
+    assert launch["symbol"].startswith("f4gemm_fused")
+    assert best_plan(problem(*shape)).scratch_bytes == 0
+
+
+def test_long_k_takes_two_launches_and_fills_the_gpu():
+    gemm, reduce = f4gemm.explain(16, 2112, 7168)["launches"]
+    assert 119 <= math.prod(gemm["grid"]) <= DEVICE.compute_units
+    assert reduce["symbol"] == "f4gemm_reduce"
+
+
+@pytest.mark.parametrize("m", [1, 32, 100, 4096])
+@pytest.mark.parametrize("op", ["quant_gemm", "gemm"])
+def test_unshuffled_weights_are_read_in_place(op, m):
+    plain = problem(m, 2880, 2880, op, b_shuffled=False, scales_shuffled=False)
+    plan = planner.build(plain, select(plain, DEVICE).config, DEVICE)
+    assert not {"copy", "pad_scales"} & {launch.kernel.name for launch in plan.launches}
+    assert plan.config.kernel in own.NAMES
+
+
+@pytest.mark.parametrize("invariant", [False, True])
+@pytest.mark.parametrize(
+    "shape",
+    [(MAX_M, 32, 32), (MAX_M, 48, 5120), (1, MAX_N, MAX_K), (1, 1, MAX_K), (16384, 2112, 7168)],
+    ids=str,
+)
+def test_grids_and_scratch_stay_within_their_limits(shape, invariant):
+    m, n, k = shape
+    plan = best_plan(problem(*shape, batch_invariant=invariant))
+    assert plan.scratch_bytes <= 2 * m * (k + n) + (256 << 20)
+    for launch in plan.launches:
+        assert launch.grid[0] * launch.block[0] < 1 << 32
+        assert max(launch.grid[1:]) < 1 << 16
+
+
+@pytest.mark.parametrize("shape", [(1, 4096, 4096), (16, 2112, 7168), (200, 96, 640)], ids=str)
+@pytest.mark.parametrize("a_dtype", ["bf16", "fp32", "fp4"])
+def test_every_candidate_runs_as_named(shape, a_dtype):
+    each = problem(*shape, "gemm" if a_dtype == "fp4" else "quant_gemm", a_dtype=a_dtype)
+    candidates = own.candidates(each, DEVICE)
+    assert len(set(candidates)) == len(candidates) > 1
+    for config in candidates:
+        assert own.refusal(each, config, DEVICE) is None
+        assert own.build(each, config, DEVICE).config == config
+
+
+def test_surplus_splits_are_left_out():
+    plan = own.build(problem(1, 256, 512), Config("fused_16x32", 8), DEVICE)
+    assert plan.config.splits == len(plan.launches) == 1
+
+
+@pytest.mark.parametrize(
+    ("kernel", "changes", "message"),
+    [
+        ("fused_16x32", {"a_dtype": "fp32"}, "this A is fp32"),
+        ("fused_16x32", {"a_dtype": "fp4"}, "this A is fp4"),
+        ("fused_32x64", {"a_stride": 1 << 27}, "32 rows of A, 134217728 bytes apart"),
+        ("packed_16x64", {"b_stride": 1 << 26}, "64 rows of B, 67108864 bytes apart"),
+        ("packed_16x32", {"b_scale_stride": 1 << 27}, "32 rows of B's scales"),
+        ("packed_16x32", {"batch_invariant": True}, "splits this K 7 ways, not 1"),
+    ],
+)
+def test_refusals_say_why(kernel, changes, message):
+    assert message in own.refusal(problem(16, 2112, 7168, **changes), Config(kernel), DEVICE)
+
+
+def test_a_kernel_answers_to_its_name_symbol_and_file():
+    for kernel in GEMM_KERNELS.values():
+        for obj in (built_objects()[kernel.object_name(dtype)] for dtype in ("bf16", "fp16")):
+            assert {*map(own.resolve, (obj.name, obj.symbol, obj.file_name))} == {kernel.name}
+    assert own.resolve("32x128") is own.resolve("reduce") is None
+
+
+@pytest.mark.skipif(not MANUAL.exists(), reason="the manual is not beside the tests")
+def test_the_manual_gives_todays_counts():
+    text = MANUAL.read_text()
+    for kernel in GEMM_KERNELS.values():
+        obj = built_objects()[kernel.name]
+        counts = obj.report["vector_registers"], obj.lds_bytes >> 10, kernel.occupancy
+        cells = (f"`{kernel.name}`", *counts, obj.report["loads_in_flight"])
+        assert f"| {' | '.join(map(str, cells))} |" in text
+
+    rows = re.findall(
+        r"^\| (\d+), (\d+), (\d+) \| `(\w+)` \| (\d+) \| (\d+) \| (\d+) \|", text, re.M
+    )
+    assert rows
+    for m, n, k, name, *counts in rows:
+        plan = best_plan(problem(int(m), int(n), int(k)))
+        found = plan.config.splits, len(plan.launches), math.prod(plan.launches[0].grid)
+        assert (plan.config.kernel, *found) == (name, *map(int, counts))

@@ -1,0 +1,75 @@
+"""The built quantizer, on the emulator, equals the torch one byte for byte."""
+
+import pytest
+import torch
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from f4gemm.gpus.cdna import support
+from f4gemm.gpus.cdna.support import Rows
+from f4gemm.plan.launches import Pointer
+from f4gemm.quant import format, layouts
+from support import blocks
+from support.plans import DTYPES, emulate, far_apart, gaps_untouched, poisoned, spaced
+
+NAMES = {dtype: name for name, dtype in DTYPES.items()}
+
+
+def check(driver, x, rounding="even", shuffle=False, scale_rows=None, gap=0):
+    m, k = x.shape
+    packed, scales = format.quantize(x, rounding)
+    if shuffle:
+        scales = layouts.shuffle_scales(scales)[:scale_rows]
+    out, out_scale = poisoned(*packed.shape, gap=gap), poisoned(*scales.shape)
+    launch = support.quantize(
+        Rows(Pointer("a"), x.stride(0) * x.element_size()),
+        Rows(Pointer("out"), out.stride(0)),
+        Pointer("out_scale"),
+        m=m,
+        k=k,
+        dtype=NAMES[x.dtype],
+        rounding=rounding,
+        shuffle=shuffle,
+        scale_rows=scale_rows,
+    )
+    (stats,) = emulate(driver, launch, a=x, out=out, out_scale=out_scale)
+    assert torch.equal(out_scale, scales)
+    assert torch.equal(out, packed)
+    assert gaps_untouched(out)
+    assert stats.bytes_written == {"a": 0, "out": out.numel(), "out_scale": scales.numel()}
+    assert stats.misaligned_accesses == 0
+
+
+@pytest.mark.parametrize("rounding", blocks.ROUNDINGS)
+@pytest.mark.parametrize("name", ["bf16", "fp16"])
+@pytest.mark.parametrize(
+    "values", [blocks.every_value, blocks.every_maximum, blocks.every_value_at_every_code]
+)
+def test_all_65536_values(emulated, values, name, rounding):
+    check(emulated, values(DTYPES[name]), rounding)
+
+
+@pytest.mark.parametrize("rounding", blocks.ROUNDINGS)
+@pytest.mark.parametrize("name", DTYPES)
+def test_zero_subnormal_tie_nan_and_infinity_blocks(emulated, name, rounding):
+    check(emulated, blocks.corners(DTYPES[name]), rounding, shuffle=True)
+
+
+@settings(max_examples=60)
+@given(
+    m=st.integers(1, 100),
+    k=st.integers(1, 30).map(lambda count: 32 * count),
+    name=st.sampled_from(list(DTYPES)),
+    rounding=st.sampled_from(blocks.ROUNDINGS),
+    shuffle=st.booleans(),
+    tight=st.booleans(),
+    gap=st.sampled_from([0, 16, 80]),
+)
+def test_any_shape_stride_and_padding(emulated, m, k, name, rounding, shuffle, tight, gap):
+    x = spaced(blocks.wide_range(m, k, DTYPES[name]), gap // DTYPES[name].itemsize)
+    check(emulated, x, rounding, shuffle, m + -m % 32 if tight else None, gap)
+
+
+@pytest.mark.parametrize(("m", "stride"), [(70, 1 << 26), (2, (1 << 32) + 16)])
+def test_rows_that_lie_past_4_gib(emulated, m, stride):
+    check(emulated, far_apart(blocks.wide_range(m, 64, torch.bfloat16), stride), shuffle=True)

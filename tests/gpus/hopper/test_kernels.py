@@ -1,0 +1,240 @@
+"""The Hopper kernels: every tile, and the data that strains bf16 and fp8.
+
+Tests that take `device` also run without a GPU, on the kernels' source compiled for the CPU.
+"""
+
+import math
+
+import pytest
+import torch
+
+import f4gemm
+from f4gemm.gpus.hopper import launches
+from f4gemm.gpus.hopper.model import TILES
+from f4gemm.gpus.hopper.tiles import parse
+from f4gemm.launcher import calls
+from f4gemm.launcher.backends import driver_for, use_driver
+from f4gemm.launcher.bind import bind
+from f4gemm.launcher.options import Options
+from f4gemm.plan.config import Config
+from f4gemm.plan.launches import Plan
+from f4gemm.quant import format, layouts
+from support import hopper_on_cpu
+from support.operands import Case, Guards
+
+# Between them: both kernels, both ways of cutting K, and the direct epilogue of one phase and two.
+ROUTES = [
+    ("fused_16x64_k8_d2", 2),
+    ("wgmma_32x128_k2_d8", 3),
+    ("wgmma_24x192_k1_d3", 1),
+    ("wgmma_112x256_k1_d3", 1),
+]
+routes = pytest.mark.parametrize(("kernel", "splits"), ROUTES)
+
+
+@pytest.fixture(params=["cpu", pytest.param("cuda", marks=pytest.mark.hopper)])
+def device(request):
+    if request.param == "cuda":
+        yield "cuda"
+        return
+    if reason := hopper_on_cpu.unavailable():
+        pytest.skip(reason)
+    with use_driver(hopper_on_cpu.Driver()):
+        yield "cpu"
+
+
+def normal(*shape, seed=0):
+    return torch.randn(shape, generator=torch.Generator().manual_seed(seed))
+
+
+def integers(low, high, *shape, seed=0):
+    return torch.randint(low, high + 1, shape, generator=torch.Generator().manual_seed(seed))
+
+
+def weights(n, k):
+    return format.quantize(normal(n, k, seed=1), "even")
+
+
+@pytest.fixture(params=ROUTES, ids=lambda route: route[0])
+def run(request, device):
+    def multiply(a, codes, scales):
+        operands = a.bfloat16(), layouts.shuffle_weight(codes), layouts.shuffle_scales(scales)
+        a, b, b_scale = (tensor.to(device) for tensor in operands)
+        options = Options(kernel=request.param[0], splits=request.param[1])
+        return calls.gemm(a, None, b, b_scale, None, None, options).cpu()
+
+    return multiply
+
+
+def exact(a, codes, scales):
+    def values(codes, scales):
+        blocks = format.decode_values(codes).double().unflatten(-1, (-1, 32))
+        return (blocks * torch.exp2(scales.double() - 127).unsqueeze(-1)).flatten(-2)
+
+    return values(*format.quantize(a.bfloat16(), "even")) @ values(codes, scales).T
+
+
+def relative_error(result, expected):
+    return (result.double() - expected).norm() / expected.norm()
+
+
+def check_ragged_shapes(kernel, device):
+    tokens = parse(kernel).tokens
+    for m, n, k, splits in [(1, 4, 32, 1), (tokens + 3, 300, 1312, 1), (5, 132, 4384, 7)]:
+        case, guards = Case(m, n, k, device), Guards()
+        out = guards.place(case.out(), gap=-n % 8, output=True)
+        a, b, b_scale = map(guards.place, case.floats)
+        calls.gemm(a, None, b, b_scale, None, out, Options(kernel=kernel, splits=splits))
+        case.check(out)
+        guards.check()
+
+
+@pytest.mark.parametrize("kernel", dict(ROUTES))
+def test_ragged_shapes(device, kernel):
+    check_ragged_shapes(kernel, device)
+
+
+@pytest.mark.hopper
+@pytest.mark.parametrize("kernel", [tile.name for tile in TILES])
+def test_every_tile(kernel):
+    check_ragged_shapes(kernel, "cuda")
+
+
+@routes
+def test_every_option_at_once(device, kernel, splits):
+    case = Case(19, 75, 800, device)
+    out, bias = case.out(torch.float32), normal(19, 75).half().to(device)
+    options = Options(
+        kernel=kernel, splits=splits, b_shuffled=False, scales_shuffled=False, alpha=0.3, beta=-2.0
+    )
+    plain = case.packed, case.plain_a_scale, case.plain_b, case.plain_b_scale
+    case.check(calls.gemm(*plain, bias, out, options), alpha=0.3, beta=-2.0, bias=bias)
+
+
+def test_blocks_that_take_several_tiles(device):
+    tokens, n = (128, 2576) if device == "cuda" else (8, 272)
+    case = Case(17 * tokens - 5, n, 544, device)  # two bands of tiles
+    case.check(f4gemm.quant_gemm(*case.floats, kernel=f"wgmma_{tokens}x256_k1_d3"))
+
+
+@pytest.mark.parametrize("outliers", [0, 1, 8, 40, 400])
+def test_activation_outliers(run, outliers):
+    a, b = normal(64, 4096), weights(256, 4096)
+    a[:, integers(0, 4095, outliers)] *= 1000
+    assert relative_error(run(a, *b), exact(a, *b)) < 2e-3
+
+
+@pytest.mark.parametrize("varies", [(256, 1), (1, 64), (256, 64)], ids=["row", "column", "block"])
+def test_weight_scales_over_40_binades(run, varies):
+    a, (codes, _) = normal(40, 2048), weights(256, 2048)
+    scales = integers(107, 147, *varies).expand(256, 64).to(torch.uint8)
+    assert relative_error(run(a, codes, scales), exact(a, codes, scales)) < 2e-3
+
+
+@pytest.mark.parametrize("span", [12, 13, 14, 100])
+def test_small_blocks_count_when_the_other_operand_is_large(run, span):
+    """Every block adds as much as any other, so none can be dropped. e5m2 ends at a span of 13."""
+    shift = integers(-span, span, 1, 32)
+    a = (normal(40, 32, 32) * torch.exp2(-shift.float()).unsqueeze(-1)).flatten(1)
+    codes, scales = weights(256, 1024)
+    scales = (scales + shift).to(torch.uint8)
+    assert relative_error(run(a, codes, scales), exact(a, codes, scales)) < 2e-3
+
+
+def test_every_weight_scale(run):
+    """One-hot tokens pick single weights out, so every result is exact."""
+    codes = weights(256, 768)[0]
+    scales = (torch.arange(256)[:, None] % 253).expand(256, 24).to(torch.uint8)
+    a = torch.eye(768)[::19]
+    result = run(a, codes, scales)
+    assert torch.equal(result.double(), exact(a, codes, scales))
+
+
+def test_every_activation_scale(run):
+    a = normal(250, 768) * torch.exp2(torch.arange(250.0) - 128)[:, None]
+    codes = format.quantize(torch.eye(768)[::3], "even")
+    result = run(a, *codes)
+    assert torch.equal(result.double(), exact(a, *codes))
+
+
+def test_nan_reaches_its_row_or_column_and_nothing_else(run):
+    a, (codes, scales) = normal(20, 1024), weights(256, 1024)
+    expected = exact(a, codes, scales)
+    a[3, 700], a[9, 0] = math.nan, -math.inf
+    codes[40, 80:96], scales[40, 5], scales[255, 31] = 0, 255, 255
+    result = run(a, codes, scales)
+    poisoned = torch.zeros(20, 256, dtype=torch.bool)
+    poisoned[[3, 9]] = poisoned[:, [40, 255]] = True
+    assert torch.equal(result.isnan(), poisoned)
+    assert relative_error(result[~poisoned], expected[~poisoned]) < 2e-3
+
+
+def test_all_zero_blocks(run):
+    a, w = normal(20, 1024), normal(256, 1024, seed=1)
+    a[:, 64:128], a[7], w[:, 512:544], w[100] = 0, 0, 0, 0
+    b = format.quantize(w, "even")
+    result = run(a, *b)
+    assert relative_error(result, exact(a, *b)) < 2e-3
+    assert not result[7].any() and not result[:, 100].any()
+
+
+@pytest.mark.hopper
+@routes
+def test_the_same_bits_on_every_run(kernel, splits):
+    a, b = (normal(48, 4096) * normal(48, 4096, seed=2).exp()).cuda(), weights(2048, 4096)
+    b, b_scale = layouts.shuffle_weight(b[0]).cuda(), layouts.shuffle_scales(b[1]).cuda()
+    options = Options(kernel=kernel, splits=splits, out_dtype=torch.float32)
+    results = [calls.gemm(a, None, b, b_scale, None, None, options) for _ in range(50)]
+    assert all(torch.equal(result, results[0]) for result in results)
+
+
+@pytest.mark.hopper
+@routes
+def test_a_call_waits_for_the_one_that_feeds_it(kernel, splits):
+    """Kernels start early, and a graph lets them. Each must still see its predecessor's output."""
+    codes, scales = format.quantize(normal(1024, 1024) / 32, "even")
+    b, b_scale = layouts.shuffle_weight(codes).cuda(), layouts.shuffle_scales(scales).cuda()
+    first, options = normal(16, 1024).bfloat16().cuda(), Options(kernel=kernel, splits=splits)
+
+    def chain(between):
+        x = first
+        for _ in range(12):
+            x = calls.gemm(x, None, b, b_scale, None, None, options)
+            between()
+        return x
+
+    expected, graph = chain(torch.cuda.synchronize), torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        result = chain(lambda: None)
+    for _ in range(20):
+        graph.replay()
+        assert torch.equal(result, expected)
+
+
+@pytest.mark.parametrize("rounding", ["even", "up", "floor"])
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16, torch.float32])
+def test_quantize_equals_torch_byte_for_byte(device, dtype, rounding):
+    bits = torch.arange(-32768, 32768, dtype=torch.int32)
+    if dtype == torch.float32:  # on, just above and well above each bf16
+        every = torch.cat([(bits << 16 | low) for low in (0, 1, 0x8000)]).view(dtype)
+    else:
+        every = bits.short().view(dtype)
+    # In order, neighbours share a block; interleaved, a block spans four binades.
+    blocks = every.view(-1, 32), every.view(-1, 32, 16).transpose(1, 2).reshape(-1, 32)
+    alone = torch.nn.functional.pad(every[:, None], (0, 31))
+    x = torch.cat([*blocks, alone])[:: 1 if device == "cuda" else 13]
+    x = torch.nn.functional.pad(x, (0, 0, 0, -len(x) % 11)).view(-1, 11 * 32)
+    codes, scales = format.quantize(x, rounding)
+    for shuffle in (False, True) if device == "cuda" else (rounding == "even",):
+        got = f4gemm.quantize(x.to(device), shuffle=shuffle, rounding=rounding)
+        assert torch.equal(got[0].cpu(), codes)
+        assert torch.equal(got[1].cpu(), layouts.shuffle_scales(scales) if shuffle else scales)
+
+
+@pytest.mark.hopper
+def test_a_refused_launch_names_the_kernel_and_the_cause():
+    too_many_threads = launches.launch("read_floor", (), {}, (1, 1, 1), 2048)
+    driver = driver_for(torch.empty(0, device="cuda").device)
+    run = bind(Plan("sm90", Config("read_floor"), (too_many_threads,)), driver, {})
+    with pytest.raises(f4gemm.Error, match=r"launching f4gemm_read_floor failed with CUDA_ERROR_"):
+        run(0, 0, 0, 0, 0, 0, 0)

@@ -1,0 +1,92 @@
+"""Hopper plans, which need no GPU."""
+
+from dataclasses import replace
+
+import pytest
+from hypothesis import assume, given
+from hypothesis import strategies as st
+
+import f4gemm
+from f4gemm.gpus.hopper import planner
+from f4gemm.gpus.hopper.model import TILES
+from f4gemm.gpus.hopper.tiles import MAX_SHARED_BYTES
+from f4gemm.launcher.select import select
+from f4gemm.plan.launches import DEVICES
+from f4gemm.plan.problems import MAX_K, MAX_M, MAX_N, Problem
+
+H100 = DEVICES["sm90"]
+
+
+def sizes(limit):
+    """Spread evenly over the binades."""
+    return st.integers(0, limit.bit_length() - 1).flatmap(
+        lambda e: st.integers(2**e // 2 + 1, 2**e)
+    )
+
+
+def plan_for(problem):
+    return planner.build(problem, select(problem, H100).config, H100)
+
+
+@given(sizes(MAX_M), sizes(MAX_N), sizes(MAX_K // 32), st.booleans())
+def test_any_shape_gets_a_plan_within_cudas_limits(m, n, blocks, invariant):
+    k = 32 * blocks
+    problem = replace(Problem.dense("quant_gemm", m, n, k), batch_invariant=invariant)
+    assume(m * n < 1 << 39)  # a terabyte of output
+    plan = plan_for(problem)
+    assert plan.scratch_bytes <= 2 * (m * k + m * n) + (256 << 20)
+    for launch in plan.launches:
+        assert 0 < launch.grid[0] < 2**31 and 0 < launch.grid[1] < 2**16
+        assert launch.grid[0] % launch.cluster == 0 and launch.cluster <= 8
+        assert launch.block[0] <= 1024 and launch.lds_bytes <= MAX_SHARED_BYTES
+
+
+def test_no_shape_brings_a_kernel_of_its_own():
+    kernels = {
+        launch.kernel
+        for n, k in [(4096, 4096), (2880, 2880), (57344, 8192)]
+        for m in [*range(1, 300), *range(300, 20000, 487)]
+        for launch in plan_for(Problem.dense("quant_gemm", m, n, k)).launches
+    }
+    assert len(kernels) <= len(TILES) + 3  # and those that stage A
+
+
+@pytest.mark.parametrize("m", [1, 16, 100, 5000])
+def test_batch_invariant_plans_never_cut_k(m):
+    problem = replace(Problem.dense("quant_gemm", m, 2112, 7168), batch_invariant=True)
+    for config, _ in planner.rank(problem, H100):
+        assert config.kernel.startswith("wgmma") and "_k1_" in config.kernel and config.splits == 1
+
+
+@pytest.mark.parametrize(
+    ("kernel", "cause"),
+    [
+        ("32x128", "no Hopper kernel"),
+        ("fused_24x64_k4_d2", "8, 16 or 32 tokens"),
+        ("fused_8x0_k4_d2", "up to 512"),
+        ("fused_16x32_k4_d1", "multiple of 16 times its tokens"),
+        ("wgmma_256x256_k1_d3", "registers"),
+        ("wgmma_8x192_k2_d4", "at most 256"),
+        ("wgmma_32x128_k2_d5", "multiple of its slices"),
+        ("wgmma_32x128_k0_d4", "64 to 256 rows"),
+        ("wgmma_128x256_k1_d4", "shared memory"),
+    ],
+)
+def test_a_kernel_that_cannot_be_built_is_refused_with_the_cause(kernel, cause):
+    with pytest.raises(f4gemm.Error, match=cause):
+        planner.resolve(kernel)
+
+
+@pytest.mark.parametrize(
+    ("kernel", "splits", "cause"),
+    [("fused_16x64_k8_d2", 1, "shared memory"), ("wgmma_16x128_k2_d8", 9, "at most 8")],
+)
+def test_a_forced_kernel_that_does_not_fit_is_refused(kernel, splits, cause):
+    with pytest.raises(f4gemm.Error, match=cause):
+        select(Problem.dense("quant_gemm", 16, 4096, 28672), H100, kernel, splits)
+
+
+@pytest.mark.parametrize(("kernel", "m"), [("wgmma_8x64_k1_d2", MAX_M), ("fused_8x32_k4_d1", 1)])
+def test_tiles_too_many_to_count_are_refused(kernel, m):
+    with pytest.raises(f4gemm.Error, match="too small for a grid"):
+        select(Problem.dense("quant_gemm", m, MAX_N, 256), H100, kernel, 1)

@@ -1,0 +1,88 @@
+"""What `bench` times beside f4gemm. Only f4gemm quantizes the activations to MXFP4."""
+
+import copy
+import importlib.util
+import json
+from collections.abc import Callable
+from functools import partial
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from f4gemm.gpus.hopper.launches import read_floor_plan
+from f4gemm.launcher.bind import bind
+from f4gemm.launcher.drivers.protocol import Driver
+from f4gemm.quant.format import dequantize
+from f4gemm.tools.timing import copies_of, copy_count
+
+
+class Contender(NamedTuple):
+    """`call(i)` multiplies by the i-th of `copies` copies of the weights."""
+
+    call: Callable[[int], Tensor | None]
+    copies: int
+
+
+class Peer(NamedTuple):
+    """`prepare` takes activations, unshuffled codes and scales, and the bytes to rotate over."""
+
+    prepare: Callable[[Tensor, Tensor, Tensor, int], Contender]
+    tolerance: float  # relative error against float64 on the activations as given
+
+
+def installed_peers() -> dict[str, Peer]:
+    peers = {"bf16": Peer(_bf16, 1e-2)}
+    if importlib.util.find_spec("humming") and not torch.version.hip:
+        peers["humming_a16"] = Peer(partial(_humming, None), 1e-2)
+        peers["humming_a8"] = Peer(partial(_humming, {"dtype": "float8e4m3"}), 5e-2)
+    return peers
+
+
+def read_floor(driver: Driver, weights: list[tuple[Tensor, Tensor]]) -> Contender:
+    """A Hopper kernel that only reads each copy's codes and scales."""
+    codes = weights[0][0]
+    run = bind(read_floor_plan(codes.numel(), codes.numel() // 256 * 16), driver, {})
+
+    def call(index: int) -> None:
+        codes, scales = weights[index]
+        run(0, 0, codes.data_ptr(), scales.data_ptr(), 0, 0, 0)
+
+    return Contender(call, len(weights))
+
+
+def _bf16(a: Tensor, codes: Tensor, scales: Tensor, cold_bytes: int) -> Contender:
+    weight = dequantize(codes, scales, torch.bfloat16)
+    weights = copies_of(weight, copy_count(weight.nbytes, cold_bytes))
+    return Contender(lambda index: torch.nn.functional.linear(a, weights[index]), len(weights))
+
+
+def _humming(
+    activations: dict[str, str] | None, a: Tensor, codes: Tensor, scales: Tensor, cold_bytes: int
+) -> Contender:
+    from humming.layer import HummingLayer
+    from humming.tune import get_heuristics_config
+
+    (m, k), n = a.shape, codes.shape[0]
+    layer = HummingLayer(
+        shape_n=n,
+        shape_k=k,
+        weight_config={"quant_method": "mxfp4"},
+        input_config=activations,
+        torch_dtype=torch.bfloat16,
+        pad_n_to_multiple=256 if n % 128 else 1,
+    ).to(a.device)
+    layer.load_from_tensors({"weight": codes, "weight_scale": scales})
+    layer.transform()
+    # Its own choice for this M. Left to itself, it would compile its choice for every M.
+    choices = get_heuristics_config(layer.humming_config)
+    choice = json.dumps([[low, high, config] for low, high, config in choices if low < m <= high])
+    count = copy_count(codes.nbytes + scales.nbytes, cold_bytes)
+    layers = []
+    for weight, weight_scale in zip(
+        copies_of(layer.weight.data, count), copies_of(layer.weight_scale.data, count), strict=True
+    ):
+        twin = copy.copy(layer)  # shares all but the two tensors
+        twin._parameters = layer._parameters | {"weight": weight, "weight_scale": weight_scale}
+        layers.append(twin)
+    return Contender(lambda index: layers[index](a, tuning_config=choice), count)

@@ -1,0 +1,114 @@
+"""Benchmark results as ratios, a table and a plot."""
+
+import io
+import statistics
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+
+from f4gemm.plan.config import Config
+from f4gemm.tools import output
+from f4gemm.tools.bench.shapes import Shape
+
+_NOT_PEERS = ("f4gemm", "serial", "tuned", "floor")
+
+
+@dataclass(frozen=True)
+class Result:
+    """Times and relative errors by contender; `wrong` names those whose error is too large."""
+
+    group: str
+    shape: Shape
+    config: Config
+    origin: str
+    tuned_config: Config | None
+    us: dict[str, float]
+    host_us: dict[str, float]
+    error: dict[str, float]
+    wrong: list[str]
+
+    @property
+    def peer_us(self) -> float:
+        return min(us for name, us in self.us.items() if name not in _NOT_PEERS)
+
+
+# A ratio, and the contender that it needs. Above 1, f4gemm is ahead.
+_RATIOS: dict[str, tuple[str, Callable[[Result], float]]] = {
+    "vs_peer": ("f4gemm", lambda r: r.peer_us / r.us["f4gemm"]),
+    "serial_vs_peer": ("serial", lambda r: r.peer_us / r.us["serial"]),
+    "vs_bf16": ("bf16", lambda r: r.us["bf16"] / r.us["f4gemm"]),
+    "vs_tuned": ("tuned", lambda r: r.us["tuned"] / r.us["f4gemm"]),
+    "host_vs_bf16": ("f4gemm", lambda r: r.host_us["bf16"] / r.host_us["f4gemm"]),
+}
+
+
+def summary(results: Sequence[Result]) -> dict[str, dict[str, float]]:
+    """Each set's geometric mean of each ratio."""
+    return {
+        group: {
+            name: statistics.geometric_mean(map(ratio, members))
+            for name, (needed, ratio) in _RATIOS.items()
+            if needed in members[0].us
+        }
+        for group, members in _by_group(results).items()
+    }
+
+
+def print_results(results: Sequence[Result]) -> None:
+    names = list(results[0].us)
+    output.print_table(
+        ("set", "M", "N", "K", "kernel", "splits", *names, "vs peer", "host", "bf16 host", "error"),
+        (
+            (
+                *(r.group, *r.shape, *r.config, *(r.us[name] for name in names)),
+                *(r.peer_us / r.us["f4gemm"], *r.host_us.values(), r.error["f4gemm"]),
+            )
+            for r in results
+        ),
+    )
+    output.say("\nTimes in µs. Geometric means; above 1, f4gemm is ahead:")
+    means = summary(results)
+    ratios = [name.replace("_", " ") for name in means[results[0].group]]
+    output.print_table(("set", *ratios), ((group, *row.values()) for group, row in means.items()))
+
+
+def plot(results: Sequence[Result], card: str, image_format: str) -> bytes:
+    """Each shape's speed relative to bf16: a bar for f4gemm, and marks for the rest."""
+    from matplotlib.figure import Figure
+
+    figure = Figure(figsize=(8, 1.8 + 0.22 * len(results)), layout="constrained")
+    axes = figure.subplots()
+    places: list[int] = []
+    labels = []
+    for gaps, members in enumerate(_by_group(results).values()):
+        for result in members:
+            places.append(len(places) + gaps)
+            labels.append(f"{result.group}  {', '.join(map(str, result.shape))}")
+
+    def speed(name: str) -> list[float]:
+        return [result.us["bf16"] / result.us[name] for result in results]
+
+    axes.barh(places, speed("f4gemm"), color="#8fbce6", label="f4gemm")
+    marks = {
+        "serial": ("|", "#1b4f80", "f4gemm, no overlap between calls"),
+        "humming_a16": ("s", "#d9822b", "Humming A16"),
+        "humming_a8": ("o", "#b5332e", "Humming A8"),
+    }
+    for name, (marker, colour, label) in marks.items():
+        if name in results[0].us:
+            axes.plot(speed(name), places, marker, color=colour, markersize=5, label=label)
+    axes.axvline(1, color="black", linewidth=0.8)
+    axes.set_yticks(places, labels, fontsize=8)
+    axes.set_ylim(places[-1] + 1, -1)
+    axes.set_xlabel("speed relative to bf16 F.linear (cold weights)")
+    axes.set_title(f"quant_gemm on {card}, by M, N, K", parse_math=False)
+    figure.legend(loc="outside lower center", ncols=4, fontsize=8, frameon=False)
+    image = io.BytesIO()
+    figure.savefig(image, format=image_format, dpi=110)
+    return image.getvalue()
+
+
+def _by_group(results: Sequence[Result]) -> dict[str, list[Result]]:
+    groups: dict[str, list[Result]] = {}
+    for result in results:
+        groups.setdefault(result.group, []).append(result)
+    return groups

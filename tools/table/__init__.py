@@ -1,0 +1,1 @@
+"""Internal: commands on tuning tables."""

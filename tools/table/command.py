@@ -1,0 +1,168 @@
+"""`f4gemm table`."""
+
+from collections import Counter
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from f4gemm._errors import ArgumentError
+from f4gemm._files import check_apart
+from f4gemm.tables.lookup import ARCHES, default_tables, rows_in_use
+from f4gemm.tables.reader import read_table
+from f4gemm.tables.rows import COLUMNS, Row
+from f4gemm.tables.writer import row_fields, stored_values, write_aiter_table, write_table
+from f4gemm.tools import options, output
+from f4gemm.tools.table import audit as table_audit
+
+command = typer.Typer(
+    help="Show, check, merge, compare and export tuning tables, in f4gemm's schema or aiter's.",
+    no_args_is_help=True,
+    rich_markup_mode=None,
+)
+
+Files = Annotated[
+    list[Path] | None,
+    typer.Argument(metavar="CSV", help="Default: the tables in use, in order of precedence."),
+]
+Output = Annotated[Path, typer.Option("-o", "--output", metavar="CSV", help="The file to write.")]
+
+
+@command.command()
+def show(
+    files: Files = None,
+    m: Annotated[int | None, options.M_OPTION] = None,
+    n: Annotated[int | None, options.N_OPTION] = None,
+    k: Annotated[int | None, options.K_OPTION] = None,
+    arch: Annotated[options.Arch | None, typer.Option(help="sm90 is Hopper.")] = None,
+    as_json: options.Json = False,
+) -> None:
+    """Print the rows; all, or those of one M, N, K or architecture."""
+    tables = {
+        path: [
+            row
+            for row in rows
+            if m in (None, row.m) and n in (None, row.n) and k in (None, row.k)
+            if arch is None or row.arch == arch.value
+        ]
+        for path, rows in _read(files).items()
+    }
+    if as_json:
+        output.print_json([row_fields(row) for rows in tables.values() for row in rows])
+        return
+    for path, rows in tables.items():
+        output.say(f"{path}: {len(rows)} rows")
+        if rows:
+            output.print_table(COLUMNS[1:], (stored_values(row)[1:] for row in rows))
+
+
+@command.command()
+def check(files: Files = None, as_json: options.Json = False) -> None:
+    """Report rows that are unsafe, unknown or shadowed. Exits with 1 for the first two."""
+    tables = _read(files)
+    findings = [finding for rows in tables.values() for finding in table_audit.check(rows)]
+    checked, faults = sum(map(len, tables.values())), sum(f.is_fault for f in findings)
+    if as_json:
+        listed = [{"kind": f.kind, "cause": f.cause, "row": row_fields(f.row)} for f in findings]
+        output.print_json({"rows": checked, "faults": faults, "findings": listed})
+    else:
+        for kind, row, cause in findings:
+            shape = f"{row.m}x{row.n}x{row.k}"
+            output.say(f"{row.where}: {kind}: {row.config.kernel} for {shape}: {cause}")
+        output.say(f"{checked} rows checked, {faults} unsafe or unknown")
+    if faults:
+        raise typer.Exit(1)
+
+
+@command.command(short_help="Combine tables into one.")
+def merge(
+    files: Annotated[list[Path], typer.Argument(metavar="CSV", help="Earlier files win.")],
+    to: Output,
+    fastest: Annotated[
+        bool, typer.Option("--fastest", help="Keep the fastest row, whichever file has it.")
+    ] = False,
+    as_json: options.Json = False,
+) -> None:
+    """Write one table in f4gemm's schema, with one row for each GPU, operation and shape."""
+    check_apart("-o", to, files)
+    tables = list(_read(files).values())
+    rows = table_audit.merge(tables, fastest=fastest)
+    write_table(to, rows)
+    shadowed = Counter({"another row has the same key": sum(map(len, tables)) - len(rows)})
+    _report_written(to, len(rows), +shadowed, as_json)
+
+
+@command.command(short_help="Compare two tables.")
+def diff(
+    old: Annotated[Path, typer.Argument(help="The table before.")],
+    new: Annotated[Path, typer.Argument(help="The table after.")],
+    as_json: options.Json = False,
+) -> None:
+    """List the shapes that only one table has, or for which the two choose differently."""
+    tables = _read([old, new])
+    changes = table_audit.diff(tables[old], tables[new])
+    if as_json:
+        output.print_json(
+            [
+                {"old": c.old and row_fields(c.old), "new": c.new and row_fields(c.new)}
+                for c in changes
+            ]
+        )
+        return
+    if changes:
+        header = [*COLUMNS[1:3], *COLUMNS[4:8], "old", "splits", "us", "new", "splits", "us"]
+        output.print_table(header, ((*c.key, *_choice(c.old), *_choice(c.new)) for c in changes))
+    output.say(f"{len(changes)} shapes differ")
+
+
+@command.command(short_help="Write a table that aiter loads.")
+def export(
+    to: Output,
+    files: Files = None,
+    gfx: Annotated[
+        bool, typer.Option("--gfx", help="Add the leading gfx column of newer aiter releases.")
+    ] = False,
+    as_json: options.Json = False,
+) -> None:
+    """Write the safe, measured rows that name aiter's objects, for AITER_CONFIG_GEMM_A4W4."""
+    tables = _read(files)
+    check_apart("-o", to, tables)
+    reasons = {row: table_audit.unexportable(row) for rows in tables.values() for row in rows}
+    usable = [[row for row in rows if not reasons[row]] for rows in tables.values()]
+    rows = table_audit.for_aiter(table_audit.merge(usable))
+    left_out = Counter(filter(None, reasons.values()))
+    left_out["another row has the same shape"] = sum(map(len, usable)) - len(rows)
+    if not rows:
+        raise ArgumentError(
+            f"no row can be exported ({'; '.join(+left_out) or 'there are none'}); make some with"
+            " `F4GEMM_KERNELS=aiter f4gemm tune --op gemm`"
+        )
+    write_aiter_table(to, rows, gfx_column=gfx)
+    _report_written(to, len(rows), +left_out, as_json)
+
+
+def _read(files: Sequence[Path] | None) -> dict[Path, Sequence[Row]]:
+    if not files:
+        return {path: rows_in_use(path) for arch in ARCHES for path in default_tables(arch)}
+    tables = [read_table(path) for path in files]
+    for table in tables:
+        if table.without_object:
+            output.note(
+                f"{table.path}: {table.without_object} rows name no code object, like Composable"
+                " Kernel's, and are left out"
+            )
+    return {table.path: table.rows for table in tables}
+
+
+def _choice(row: Row | None) -> tuple[object, ...]:
+    return (*row.config, row.us) if row else ("-", None, None)
+
+
+def _report_written(path: Path, rows: int, left_out: Counter[str], as_json: bool) -> None:
+    if as_json:
+        output.print_json({"table": path, "rows": rows, "left_out": left_out})
+        return
+    output.say(f"wrote {rows} rows to {path}")
+    for reason, count in left_out.items():
+        output.say(f"left out {count}: {reason}")
