@@ -33,7 +33,7 @@ def gemm(
     out: Tensor | None,
     options: Options,
 ) -> Tensor:
-    *fields, _names = options  # not a slice, which older Dynamo cannot take of a NamedTuple
+    *fields, _names, _precision = options  # not a slice, which older Dynamo cannot take of a NamedTuple
     if out is None:
         result: Tensor = torch.ops.f4gemm.gemm(a, a_scale, b, b_scale, bias, *fields)
         return result

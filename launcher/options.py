@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 import torch
 
-from f4gemm.plan.problems import Rounding
+from f4gemm.quant.constants import Precision, Rounding
 
 
 class Options(NamedTuple):
@@ -23,3 +23,4 @@ class Options(NamedTuple):
     zero_padded: bool = False  # the caller vouches that b_scale's padding is 0x00
     # How errors refer to a, a_scale, b and b_scale.
     names: tuple[str, str, str, str] = ("a", "a_scale", "b", "b_scale")
+    precision: Precision = "w4a4"  # last, since pickled layers hold these fields by position

@@ -1,8 +1,11 @@
 """The numbers that define MXFP4 and its shuffled layouts. Needs neither torch nor Triton."""
 
-from typing import Literal
+from typing import Literal, get_args
 
 Rounding = Literal["even", "up", "floor"]
+Precision = Literal["w4a4", "w4a8", "w4a16"]  # bits of the weights and of the activations
+
+PRECISIONS: tuple[Precision, ...] = get_args(Precision)
 
 BLOCK = 32  # elements that share a scale
 BLOCK_BYTES = 16  # two e2m1 codes a byte, the even index in the low nibble
