@@ -14,6 +14,8 @@ NAN_SCALE = 255
 # Added to the float32 bits of a block's largest magnitude, m * 2**e. The sum carries into the
 # exponent when m >= 1.75 ("even"), when m > 1.5 ("up"), or never ("floor").
 ROUNDING_CARRY: dict[Rounding, int] = {"even": 0x20_0000, "up": 0x3F_FFFF, "floor": 0}
+# MXFP8 carries when m > 1.75, so that no value exceeds e4m3's largest, 1.75 * 2**8.
+MXFP8_CARRY = 0x1F_FFFF
 
 WEIGHT_TILE_ROWS = 16  # shuffled weights: tiles of 16 rows x 1 block
 SCALE_TILE_ROWS = 32  # shuffled scales: tiles of 32 rows x 8 blocks

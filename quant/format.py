@@ -1,4 +1,6 @@
-"""MXFP4 in plain torch, on any device. Every quantizer kernel equals this byte for byte."""
+"""MXFP4 and MXFP8 in plain torch, on any device. Quantizer kernels equal this byte for byte."""
+
+from collections.abc import Callable
 
 import torch
 
@@ -10,7 +12,14 @@ from f4gemm.quant.checks import (
     packed_bytes,
     scale_bytes,
 )
-from f4gemm.quant.constants import BLOCK, BLOCK_BYTES, NAN_SCALE, ROUNDING_CARRY, Rounding
+from f4gemm.quant.constants import (
+    BLOCK,
+    BLOCK_BYTES,
+    MXFP8_CARRY,
+    NAN_SCALE,
+    ROUNDING_CARRY,
+    Rounding,
+)
 
 _INFINITY_BITS = 0x7F80_0000
 _CHUNK_BLOCKS = 1 << 17  # bounds the float32 temporaries to 16 MiB each
@@ -21,12 +30,17 @@ def quantize(x: torch.Tensor, rounding: Rounding = "even") -> tuple[torch.Tensor
 
     A block that holds NaN or infinity gets scale 255 and codes 0; an all-zero block gets scale 0.
     """
-    check_floats("x", x)
     check_rounding(rounding)
-    *leading, k = x.shape
-    chunks = torch.split(x.detach().reshape(-1, BLOCK), _CHUNK_BLOCKS)
-    packed, scales = zip(*(_quantize_blocks(chunk, rounding) for chunk in chunks), strict=True)
-    return torch.cat(packed).view(*leading, k // 2), torch.cat(scales).view(*leading, k // BLOCK)
+    return _quantize(x, _encode_e2m1, ROUNDING_CARRY[rounding], largest_exponent=2)
+
+
+def quantize_mxfp8(x: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
+    """Float `x[..., K]` as uint8 e4m3 `codes[..., K]` and `scales[..., K / 32]`, unshuffled.
+
+    A scale is the smallest power of two that brings its block within 448, so nothing saturates.
+    Blocks of zeros, or with NaN or infinity, are treated as by `quantize`.
+    """
+    return _quantize(x, _encode_e4m3, MXFP8_CARRY, largest_exponent=8)
 
 
 def dequantize(
@@ -46,9 +60,17 @@ def dequantize(
         raise ArgumentError(
             f"packed is on {packed.device} and scales on {scales.device}; move them to one device"
         )
-    exact = torch.promote_types(dtype, torch.float32)
-    values = decode_values(packed, exact).view(*leading, blocks, BLOCK)
-    return values.mul_(decode_scales(scales).unsqueeze(-1)).flatten(-2).to(dtype)
+    return _scaled(decode_values(packed, torch.promote_types(dtype, torch.float32)), scales).to(
+        dtype
+    )
+
+
+def dequantize_mxfp8(
+    codes: torch.Tensor, scales: torch.Tensor, dtype: torch.dtype = torch.float32
+) -> torch.Tensor:
+    """What `quantize_mxfp8` returned, as `dtype[..., K]`."""
+    values = codes.view(torch.float8_e4m3fn).to(torch.promote_types(dtype, torch.float32))
+    return _scaled(values, scales).to(dtype)
 
 
 def decode_values(packed: torch.Tensor, dtype: torch.dtype = torch.float32) -> torch.Tensor:
@@ -69,23 +91,42 @@ def decode_scales(scales: torch.Tensor) -> torch.Tensor:
     return bits.view(torch.float32).masked_fill_(scales == NAN_SCALE, torch.nan)
 
 
-def _quantize_blocks(blocks: torch.Tensor, rounding: Rounding) -> tuple[torch.Tensor, torch.Tensor]:
-    magnitudes = blocks.float().abs()
-    largest = magnitudes.view(torch.int32).amax(dim=-1, keepdim=True)  # NaN sorts above infinity
-    finite = largest < _INFINITY_BITS
-    exponent = (largest.clamp(max=_INFINITY_BITS) + ROUNDING_CARRY[rounding]) >> 23
-    scales = (exponent - 2).clamp(min=0)  # e2m1's largest binade is 2**2
-    reciprocal = ((254 - scales) << 23).view(torch.float32)
-
-    # -0, and negative values that round to 0, keep their sign.
-    codes = _nearest_code(magnitudes.mul_(reciprocal).masked_fill_(~finite, 0))
-    codes |= (blocks.signbit() & finite).to(torch.uint8) << 3
-    packed = codes[:, 0::2] | codes[:, 1::2] << 4
-    return packed, scales.masked_fill(~finite, NAN_SCALE).to(torch.uint8)
+def _scaled(values: torch.Tensor, scales: torch.Tensor) -> torch.Tensor:
+    blocks = values.unflatten(-1, (scales.shape[-1], BLOCK))
+    return blocks.mul_(decode_scales(scales).unsqueeze(-1)).flatten(-2)
 
 
-def _nearest_code(magnitudes: torch.Tensor) -> torch.Tensor:
+def _quantize(
+    x: torch.Tensor,
+    encode: Callable[[torch.Tensor], torch.Tensor],
+    carry: int,
+    largest_exponent: int,
+) -> tuple[torch.Tensor, torch.Tensor]:
+    """Scales each block's largest value into the element format's top binade, then encodes it."""
+    *leading, k = check_floats("x", x).shape
+    codes, scales = [], []
+    for chunk in torch.split(x.detach().reshape(-1, BLOCK), _CHUNK_BLOCKS):
+        blocks = chunk.float()
+        largest = blocks.abs().view(torch.int32).amax(-1, keepdim=True)  # NaN sorts above infinity
+        invalid = largest >= _INFINITY_BITS
+        exponent = (largest.clamp(max=_INFINITY_BITS) + carry) >> 23
+        scale = (exponent - largest_exponent).clamp(min=0)
+        reciprocal = ((254 - scale) << 23).view(torch.float32)
+        codes.append(encode((blocks * reciprocal).masked_fill_(invalid, 0)))
+        scales.append(scale.masked_fill(invalid, NAN_SCALE).to(torch.uint8))
+    row_bytes = k // BLOCK * codes[0].shape[1]
+    return torch.cat(codes).view(*leading, row_bytes), torch.cat(scales).view(*leading, k // BLOCK)
+
+
+def _encode_e2m1(values: torch.Tensor) -> torch.Tensor:
     """Codes are 0.5 apart up to 2, 1 apart up to 4, then 2 apart; `round` takes ties to even."""
-    codes = (magnitudes * 2).round_()
-    codes.clamp_(max=magnitudes.round().add_(2)).clamp_(max=(magnitudes / 2).round_().add_(4))
-    return codes.clamp_(max=7).to(torch.uint8)
+    magnitudes = values.abs()
+    nearest = (magnitudes * 2).round_()
+    nearest.clamp_(max=magnitudes.round().add_(2)).clamp_(max=(magnitudes / 2).round_().add_(4))
+    # -0, and negative values that round to 0, keep their sign.
+    codes = nearest.clamp_(max=7).to(torch.uint8) | values.signbit().to(torch.uint8) << 3
+    return codes[:, 0::2] | codes[:, 1::2] << 4
+
+
+def _encode_e4m3(values: torch.Tensor) -> torch.Tensor:
+    return values.to(torch.float8_e4m3fn).view(torch.uint8)

@@ -6,7 +6,7 @@ import torch
 
 from f4gemm._errors import ArgumentError
 from f4gemm.quant import format
-from f4gemm.quant.format import dequantize, quantize
+from f4gemm.quant.format import dequantize, dequantize_mxfp8, quantize, quantize_mxfp8
 from support import blocks
 
 BF16, FP16, FP32 = torch.bfloat16, torch.float16, torch.float32
@@ -68,6 +68,39 @@ def test_equals_torchao(dtype, rounding, mode):
     assert torch.equal(dequantize(packed, scales), theirs)
 
 
+@pytest.mark.parametrize("name", INPUTS)
+def test_mxfp8_equals_the_definition(name):
+    """A search for the smallest scale in float64, and ml_dtypes' rounding to e4m3."""
+    ml_dtypes = pytest.importorskip("ml_dtypes")
+    x = INPUTS[name]()
+    values = x.double().numpy().reshape(-1, 32)
+    finite = np.isfinite(values).all(axis=1, keepdims=True)
+    values = np.where(finite, values, 0.0)
+    limits = np.ldexp(448.0, np.arange(255) - 127)
+    smallest = np.searchsorted(limits, np.abs(values).max(axis=1, keepdims=True))
+    elements = np.ldexp(values, 127 - smallest).astype(ml_dtypes.float8_e4m3fn)
+
+    codes, scales = quantize_mxfp8(x)
+    np.testing.assert_array_equal(scales.reshape(-1, 1), np.where(finite, smallest, 255))
+    np.testing.assert_array_equal(codes.reshape(-1, 32), elements.view(np.uint8))
+    np.testing.assert_array_equal(
+        dequantize_mxfp8(codes, scales, torch.float64).reshape(-1, 32),
+        np.where(finite, np.ldexp(elements.astype(np.float64), smallest - 127), np.nan),
+    )
+
+
+@pytest.mark.parametrize("dtype", [BF16, FP32], ids=str)
+def test_mxfp8_equals_torchao(dtype):
+    mx = pytest.importorskip("torchao.prototype.mx_formats.mx_tensor")
+    x = blocks.wide_range(64, 2048, dtype)
+    their_scales, their_codes = mx.to_mx(x, torch.float8_e4m3fn, 32, mx.ScaleCalculationMode.RCEIL)
+    codes, scales = quantize_mxfp8(x)
+    assert torch.equal(scales, their_scales.view(torch.uint8))
+    assert torch.equal(codes, their_codes.view(torch.uint8))
+    theirs = mx.to_dtype(their_codes, their_scales, torch.float8_e4m3fn, 32, FP32)
+    assert torch.equal(dequantize_mxfp8(codes, scales), theirs)
+
+
 def test_ties_go_to_the_even_code():
     packed, scales = quantize(torch.tensor([4, 0.25, 1.25, 2.5, 5] + [0] * 27))
     assert codes_of(packed)[:5].tolist() == [6, 0, 2, 4, 6]
@@ -103,6 +136,7 @@ def test_leading_and_empty_dimensions(shape):
     packed, scales = quantize(torch.full(shape, 3.0))
     assert packed.shape == (*shape[:-1], shape[-1] // 2)
     assert torch.equal(dequantize(packed, scales), torch.full(shape, 3.0))
+    assert torch.equal(dequantize_mxfp8(*quantize_mxfp8(torch.ones(shape))), torch.ones(shape))
 
 
 def test_strides_gradients_and_chunks_change_nothing(monkeypatch):

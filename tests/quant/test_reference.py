@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from f4gemm._errors import ArgumentError
-from f4gemm.quant import reference
+from f4gemm.quant import format, reference
 from support.operands import Case
 
 
@@ -27,6 +27,25 @@ def test_float64_is_exact():
         case.a, case.plain_b, case.plain_b_scale, rounding="up", dtype=torch.float64
     )
     assert torch.equal(result, case.exact)
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16, torch.float32], ids=str)
+def test_w4a16_takes_16_bit_activations_as_they_are(dtype):
+    a = torch.randn(5, 320, generator=torch.Generator().manual_seed(0)).to(dtype)
+    b = plain(Case(5, 50, 320))[2:]
+    used = a.bfloat16() if dtype == torch.float32 else a
+    result = reference.quant_gemm(a, *b, precision="w4a16", dtype=torch.float64)
+    torch.testing.assert_close(result, used.double() @ format.dequantize(*b, torch.float64).T)
+
+
+def test_w4a8_equals_torchaos_operands_in_float64():
+    mx = pytest.importorskip("torchao.prototype.mx_formats.mx_tensor")
+    case, fp4, fp8 = Case(5, 50, 320), torch.float4_e2m1fn_x2, torch.float8_e4m3fn
+    scales, codes = mx.to_mx(case.a, fp8, 32, mx.ScaleCalculationMode.RCEIL)
+    a = mx.to_dtype(codes, scales, fp8, 32, torch.float32)
+    b = mx.to_dtype(case.plain_b, case.plain_b_scale, fp4, 32, torch.float32)
+    result = reference.quant_gemm(case.a, *plain(case)[2:], precision="w4a8", dtype=torch.float64)
+    torch.testing.assert_close(result, a.double() @ b.double().T)
 
 
 def test_bias_is_not_read_when_beta_is_zero():
