@@ -60,9 +60,8 @@ def dequantize(
         raise ArgumentError(
             f"packed is on {packed.device} and scales on {scales.device}; move them to one device"
         )
-    return _scaled(decode_values(packed, torch.promote_types(dtype, torch.float32)), scales).to(
-        dtype
-    )
+    values = decode_values(packed, torch.promote_types(dtype, torch.float32))
+    return _scaled(values, scales).to(dtype)
 
 
 def dequantize_mxfp8(
@@ -92,7 +91,7 @@ def decode_scales(scales: torch.Tensor) -> torch.Tensor:
 
 
 def _scaled(values: torch.Tensor, scales: torch.Tensor) -> torch.Tensor:
-    blocks = values.unflatten(-1, (scales.shape[-1], BLOCK))
+    blocks = values.reshape(*scales.shape, BLOCK)
     return blocks.mul_(decode_scales(scales).unsqueeze(-1)).flatten(-2)
 
 
