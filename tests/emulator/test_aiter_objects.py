@@ -9,7 +9,8 @@ from f4gemm import emulator
 from f4gemm.hsaco import catalog
 from f4gemm.hsaco.disassembly import disassemble
 from f4gemm.hsaco.reader import read_code_object
-from support.raw_gemm import RawGemm
+
+from .raw_gemm import RawGemm
 
 
 @pytest.fixture

@@ -9,7 +9,8 @@ import numpy as np
 import pytest
 
 from f4gemm import emulator
-from support.raw_gemm import dequantize
+
+from .raw_gemm import dequantize
 
 triton = pytest.importorskip("triton")
 tl = pytest.importorskip("triton.language")

@@ -5,7 +5,8 @@ import pytest
 
 from f4gemm import emulator
 from f4gemm._errors import ArgumentError
-from support.assembler import assemble, launch
+
+from .assembler import assemble, launch
 
 LOAD = "v_mov_b32 v1, 0; global_load_dword v2, v1, s[8:9]"
 

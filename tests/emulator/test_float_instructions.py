@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 
-from support.assembler import lanewise
+from .assembler import lanewise
 
 ml_dtypes = pytest.importorskip("ml_dtypes")
 pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning")

@@ -5,7 +5,7 @@ import itertools
 import numpy as np
 import pytest
 
-from support.assembler import lanewise
+from .assembler import lanewise
 
 EDGES = [0, 1, 31, 33, 0x8000, 0x7FFFFFFF, 0x80000000, 0xFFFFFFFF]
 ROWS = [

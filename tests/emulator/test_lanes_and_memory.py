@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 
-from support.assembler import lanewise, launch
+from .assembler import lanewise, launch
 
 LANE = np.arange(64, dtype=np.uint32)
 POISON = 0xFFFFFFFF

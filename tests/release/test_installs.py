@@ -11,8 +11,8 @@ import pytest
 
 pytest.importorskip("build")
 
-from support import installs
-from support.installs import ROOT, Environment
+from . import installs
+from .installs import ROOT, Environment
 
 pytestmark = [
     pytest.mark.skipif(

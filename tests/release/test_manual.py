@@ -7,7 +7,8 @@ import pytest
 from markdown_it import MarkdownIt
 
 import f4gemm
-from support.installs import ROOT, examples
+
+from .installs import ROOT, examples
 
 PAGES = {path.name: path for path in (ROOT / "README.md", *sorted(ROOT.glob("docs/*.md")))}
 MANUAL = "\n".join(path.read_text(encoding="utf-8") for path in PAGES.values())

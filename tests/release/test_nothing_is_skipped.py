@@ -28,7 +28,9 @@ def test_the_package_is_there(module):
 def test_the_compilers_and_aiters_objects_are_there():
     from f4gemm.gpus.hopper import nvrtc
     from f4gemm.hsaco import catalog
-    from support import hip_runtime, hopper_on_cpu
+    from support import hip_runtime
+
+    from ..gpus.hopper import hopper_on_cpu
 
     assert hip_runtime.unavailable() is None
     assert hopper_on_cpu.unavailable() is None

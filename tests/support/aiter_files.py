@@ -2,7 +2,7 @@
 
 import pytest
 
-from f4gemm.hsaco import search
+from f4gemm.hsaco import catalog, search
 
 
 def aiter_file(relative):
@@ -19,3 +19,10 @@ def object_path(name="BpreShuffle_32x128"):
 
 def tuned_table():
     return aiter_file("aiter/configs/a4w4_blockscale_tuned_gemm.csv")
+
+
+def need_aiter():
+    pytest.importorskip("rocm.llvm")
+    if not catalog.installed():
+        pytest.skip("amd-aiter is not installed")
+    return catalog.installed()

@@ -9,13 +9,13 @@ from pathlib import Path
 
 import pytest
 
-import support.aiter_files
 from f4gemm.tables.lookup import DATA, rows_in_use
 from support.aiter_files import tuned_table
-from support.cli import f4gemm
 from support.table_rows import row, table
 
-SCRIPT = Path(support.aiter_files.__file__).with_name("aiter_lookup.py")
+from .cli import f4gemm
+
+SCRIPT = Path(__file__).with_name("aiter_lookup.py")
 SYMBOL_256X256 = "_ZN5aiter42f4gemm_bf16_per1x32Fp4_BpreShuffle_256x256E"
 SYMBOL_96X128 = "_ZN5aiter41f4gemm_bf16_per1x32Fp4_BpreShuffle_96x128E"
 

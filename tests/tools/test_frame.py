@@ -9,7 +9,9 @@ import pytest
 
 from f4gemm._errors import ArgumentError
 from f4gemm._files import check_writable, replacing
-from support.cli import f4gemm, need_aiter
+from support.aiter_files import need_aiter
+
+from .cli import f4gemm
 
 cli = pytest.importorskip("f4gemm.tools.cli")
 

@@ -6,7 +6,9 @@ import pytest
 
 import f4gemm as library
 from f4gemm.hsaco import search
-from support.cli import f4gemm, need_aiter
+from support.aiter_files import need_aiter
+
+from .cli import f4gemm
 
 
 @pytest.fixture

@@ -10,7 +10,9 @@ from f4gemm.hsaco.reader import read_code_object
 from f4gemm.launcher import calls
 from f4gemm.quant import reference
 from f4gemm.quant.format import quantize
-from support.cli import f4gemm, need_aiter
+from support.aiter_files import need_aiter
+
+from .cli import f4gemm
 
 SMALL = "-m 5 -n 128 -k 512"
 

@@ -22,10 +22,17 @@ from f4gemm.tools.tune.store import Journal, Outcome, store_rows
 from f4gemm.tools.tune.worker import Effort
 from support.aiter_files import object_path
 from support.table_rows import row, table, unplaced
-from support.tuning import ScriptedGpu, tune_all
+
+from .scripted_gpu import ScriptedGpu, tune_all
 
 QUICK = Settings(Effort(warmup=0, iters=2, replays=5, cold_bytes=1 << 16), max_candidates=2)
 QUICK_FLAGS = ["--warmup", "0", "--iters", "2", "--replays", "5", "--cold-mib", "1"]
+
+
+@pytest.fixture(autouse=True)
+def importable_in_workers(monkeypatch, pytestconfig):
+    """A worker unpickles a ScriptedGpu by its module's name, which starts at the root."""
+    monkeypatch.syspath_prepend(pytestconfig.rootpath)
 
 
 @pytest.fixture

@@ -10,8 +10,10 @@ from f4gemm.plan.config import Config
 from f4gemm.plan.launches import DEVICES
 from f4gemm.plan.problems import QuantizeProblem
 from f4gemm.quant import format, layouts
-from support import blocks, portable
-from support.plans import DTYPES, Gemm, emulate, poisoned
+from support import blocks
+
+from . import portable
+from .plans import DTYPES, Gemm, emulate, poisoned
 
 pytest.importorskip("triton")
 

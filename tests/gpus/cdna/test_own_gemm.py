@@ -14,7 +14,8 @@ from f4gemm.plan.config import Config
 from f4gemm.plan.launches import DEVICES
 from f4gemm.quant import format, layouts
 from support import blocks
-from support.plans import DTYPES, Gemm, emulate, far_apart
+
+from .plans import DTYPES, Gemm, emulate, far_apart
 
 DEVICE = DEVICES["gfx950"]
 FUSED = [name for name, kernel in GEMM_KERNELS.items() if kernel.fused]

@@ -10,7 +10,8 @@ from f4gemm.gpus.cdna.support import Rows
 from f4gemm.plan.launches import Pointer
 from f4gemm.quant import format, layouts
 from support import blocks
-from support.plans import DTYPES, emulate, far_apart, gaps_untouched, poisoned, spaced
+
+from .plans import DTYPES, emulate, far_apart, gaps_untouched, poisoned, spaced
 
 NAMES = {dtype: name for name, dtype in DTYPES.items()}
 

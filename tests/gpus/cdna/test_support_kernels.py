@@ -14,7 +14,8 @@ from f4gemm.gpus.cdna.support import Rows
 from f4gemm.plan.launches import Pointer
 from f4gemm.plan.problems import Problem
 from f4gemm.quant import layouts
-from support.plans import DTYPES, emulate, gaps_untouched, poisoned, spaced
+
+from .plans import DTYPES, emulate, gaps_untouched, poisoned, spaced
 
 quick = settings(max_examples=30)
 

@@ -19,8 +19,9 @@ from f4gemm.launcher.options import Options
 from f4gemm.plan.config import Config
 from f4gemm.plan.launches import Plan
 from f4gemm.quant import format, layouts
-from support import hopper_on_cpu
 from support.operands import Case, Guards
+
+from . import hopper_on_cpu
 
 # Between them: both kernels, both ways of cutting K, and the direct epilogue of one phase and two.
 ROUTES = [

@@ -26,12 +26,3 @@ def f4gemm(line, *more):
     with redirect_stdout(io.StringIO()) as out, redirect_stderr(io.StringIO()) as err:
         status = main([*line.split(), *map(str, more)])
     return Ran(status, out.getvalue(), err.getvalue())
-
-
-def need_aiter():
-    from f4gemm.hsaco import catalog
-
-    pytest.importorskip("rocm.llvm")
-    if not catalog.installed():
-        pytest.skip("amd-aiter is not installed")
-    return catalog.installed()

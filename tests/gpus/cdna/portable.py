@@ -81,7 +81,7 @@ def interpret(jobs, folder):
     exchange = Path(folder, "jobs.pt")
     torch.save([tuple(job) for job in jobs], exchange)
     environment = {**os.environ, "TRITON_INTERPRET": "1", "PYTHONPATH": os.pathsep.join(sys.path)}
-    subprocess.run([sys.executable, "-m", __name__, exchange], env=environment, check=True)
+    subprocess.run([sys.executable, __file__, exchange], env=environment, check=True)
     return torch.load(exchange)
 
 

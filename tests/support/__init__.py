@@ -1,0 +1,1 @@
+"""Helpers that several test areas share. Those of one area lie beside its tests."""
