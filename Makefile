@@ -11,7 +11,7 @@ PREPARE := $(PYTHON) scripts/prepare_venv.py --torch '$(TORCH)'
 # Set-up compiles no bytecode, so without a cache each start would compile torch again.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: run test lint test-installs test-oldest test-hip7 test-vllm host-time objects clean
+.PHONY: run test lint test-installs test-oldest test-hip7 test-vllm benchmarks host-time objects clean
 
 # The main job with no GPU: our quantizer, then aiter's 32x128 object, both on the emulator.
 run: .venv/run.stamp
@@ -42,6 +42,10 @@ test-hip7: .venv/dev.stamp
 # The plugin against the real vLLM, which is too large for every run.
 test-vllm: .venv/dev.stamp
 	sh tests/vllm_plugin/run.sh $(BIN)/python
+
+# Budgets for work on the CPU, which a busy machine can miss.
+benchmarks: .venv/dev.stamp
+	$(BIN)/pytest benchmarks
 
 # Host time per call, through hip-python and a runtime that does nothing.
 host-time: .venv/dev.stamp

@@ -2,7 +2,6 @@ import dataclasses
 import os
 import random
 import struct
-import time
 import tracemalloc
 
 import pytest
@@ -13,6 +12,7 @@ from f4gemm.hsaco.disassembly import disassemble
 from f4gemm.hsaco.manifest import built_objects
 from f4gemm.hsaco.reader import read_code_object, read_image
 from support.aiter_files import aiter_file, object_path
+from support.damage import damaged_images
 
 
 @pytest.fixture(params=["aiter's", "ours"])
@@ -79,30 +79,18 @@ def test_every_truncation_is_refused(path):
             read_code_object(image[:length], "cut.co")
 
 
-def test_fuzzed_images_are_read_or_refused_cheaply(path):
-    image, generator = read_image(path), random.Random(1)
-    (section_table,) = struct.unpack_from("<Q", image, 40)
-    code = image.index(read_code_object(image).text)
-    regions = [(0, 64), (64, 560), (512, code), (section_table, len(image))]
-    extremes = [b"\xff" * 8, b"\0" * 8, b"\xff\xff\xff\x7f", b"\xdd\x7f\xff\xff\xff", b"\x91" * 8]
+def test_fuzzed_images_are_read_or_refused_in_little_memory(path):
     refused = 0
-    for attempt in range(600):
-        damaged = bytearray(image)
-        for _ in range(generator.randint(1, 4)):
-            patch = generator.choice([*extremes, generator.randbytes(generator.randint(1, 4))])
-            at = generator.randrange(*generator.choice(regions))
-            damaged[at : at + len(patch)] = patch
+    for attempt, image in enumerate(damaged_images(read_image(path))):
         if attempt % 10 == 0:  # tracing slows the reader tenfold
             tracemalloc.start()
-        start = time.process_time()
         try:
-            read_code_object(bytes(damaged))
+            read_code_object(image)
         except ArgumentError:
             refused += 1
         finally:
             _, peak = tracemalloc.get_traced_memory()
             tracemalloc.stop()
-        assert time.process_time() - start < 1
         assert peak < 4 << 20
     assert 100 < refused < 600
 

@@ -1,7 +1,6 @@
 import json
 import math
 import random
-import time
 
 import pytest
 
@@ -10,17 +9,17 @@ from f4gemm.hsaco import catalog
 from f4gemm.tables import model
 from f4gemm.tables.lookup import DATA
 from f4gemm.tables.reader import read_table
-from f4gemm.tools.table import fit as table_fit
+from f4gemm.tools.table import fit
 
 ROWS = read_table(DATA / "gfx950.csv").rows
 OBJECTS = [obj for obj in catalog.known().values() if obj.family.b_shuffled]
 
 
 def test_held_out_accuracy():
-    folds = table_fit.folds(ROWS)
+    folds = fit.folds(ROWS)
     pairs = [{(row.n, row.k) for row in fold} for fold in folds]
     assert sum(map(len, pairs)) == len(set().union(*pairs))
-    score = table_fit.held_out_score(folds)
+    score = fit.held_out_score(folds)
     assert score.rows == len(ROWS)
     assert score.first >= 0.72 * score.rows
     assert score.top_three >= 0.95 * score.safe_winner  # an unsafe winner must never be ranked
@@ -36,7 +35,7 @@ def test_the_shipped_constants_are_what_the_fit_gives(monkeypatch):
             model.estimate(catalog.known()[r.config.kernel], r.m, r.n, r.k, 1, 256).us for r in ROWS
         ]
 
-    shipped, fresh = times(), table_fit.stored_form(table_fit.fit(ROWS))
+    shipped, fresh = times(), fit.stored_form(fit.fit(ROWS))
     assert fresh["factors"].keys() == json.loads(model.FITTED.read_text())["factors"].keys()
     fitted = model.Constants(**fresh["constants"]), fresh["factors"]
     monkeypatch.setattr(model, "_fitted", lambda: fitted)
@@ -70,13 +69,3 @@ def test_it_stays_physical_far_from_the_table():
 def test_only_safe_objects_are_ranked(shape):
     ranking = f4gemm.explain(*shape, op="gemm", tables=[])["ranking"]
     assert not {"192x256", "224x256", "128x512", "256x256"} & set(ranking)
-
-
-def test_a_ranking_takes_under_200_microseconds():
-    batches = []
-    for _ in range(5):
-        start = time.process_time()
-        for m in range(1, 101):
-            model.rank(OBJECTS, m, 8192, 8192, 256)
-        batches.append((time.process_time() - start) / 100)
-    assert min(batches) < 200e-6

@@ -3,7 +3,6 @@
 import os
 import subprocess
 import sys
-import time
 
 import pytest
 
@@ -64,14 +63,11 @@ def test_text_stays_text(capsys):
     assert capsys.readouterr().out == "[b]name\n[red]x[/red] :smile: ?[2J?next\n?]0;title?\n"
 
 
-def test_tables_align_and_a_long_one_prints_quickly(capsys):
+def test_tables_align(capsys):
     from f4gemm.tools import output
 
     output.print_table(["card", "us"], [["显卡显", 1.5], ["H100", None], ["x", 120]])
     assert capsys.readouterr().out == "card      us\n显卡显  1.50\nH100\nx        120\n"
-    start = time.process_time()
-    output.print_table(["a", "b", "c"], [[m, "32x128", m / 7] for m in range(20_000)])
-    assert time.process_time() - start < 2
 
 
 def test_an_ascii_locale_and_a_full_disk_give_no_traceback():
