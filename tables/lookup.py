@@ -12,6 +12,7 @@ from typing import Literal, NamedTuple
 from f4gemm._errors import ArgumentError, F4gemmWarning
 from f4gemm.hsaco import catalog, search
 from f4gemm.plan.config import Op
+from f4gemm.quant.constants import Precision
 from f4gemm.tables.reader import read_table
 from f4gemm.tables.records import read_text
 from f4gemm.tables.rows import Row, preference
@@ -36,9 +37,16 @@ class Match(NamedTuple):
 
 
 def lookup(
-    arch: str, compute_units: int, op: Op, m: int, n: int, k: int, tables: Paths | None = None
+    arch: str,
+    compute_units: int,
+    op: Op,
+    m: int,
+    n: int,
+    k: int,
+    tables: Paths | None = None,
+    precision: Precision = "w4a4",
 ) -> Iterator[Match]:
-    """Rows for this N and K, the most fitting first. The caller checks that a row can run.
+    """Rows for this N, K and precision, the best fit first. The caller checks that a row can run.
 
     The exact M comes first; then each larger M up to the next power of two; then, past the end
     of a table that reaches large M, its last. For one M, measured rows come before modelled ones,
@@ -49,7 +57,7 @@ def lookup(
     reach = max(_SMALLEST_REACH, 1 << (m - 1).bit_length())
     found = []
     for position, index in enumerate(_indexes(arch, tables)):
-        rows = index.get((arch, compute_units, n, k), ())
+        rows = [r for r in index.get((arch, compute_units, n, k), ()) if r.precision == precision]
         first = bisect_left(rows, m, key=_m)
         if first == len(rows) and rows and rows[-1].m >= _SATURATED_M:
             first = bisect_left(rows, rows[-1].m, key=_m)
@@ -59,6 +67,14 @@ def lookup(
                 found.append(((distance, row.origin != "measured", position, row.op != op), row))
     found.sort(key=lambda entry: entry[0])
     return (Match(row, "table" if row.m == m else "nearby") for _, row in found)
+
+
+def tuned_sizes(
+    arch: str, compute_units: int, n: int, k: int, tables: Paths | None = None
+) -> list[int]:
+    """The sorted, distinct M of this weight's rows, whatever their operation and precision."""
+    weight = arch, compute_units, n, k
+    return sorted({row.m for index in _indexes(arch, tables) for row in index.get(weight, ())})
 
 
 def default_tables(arch: str) -> list[Path]:
@@ -80,7 +96,9 @@ def rows_in_use(path: Path) -> list[Row]:
 
     Twelve of AMD's name an object that stores a ragged tile over the next row.
     """
-    rows = list(read_table(path).rows)
+    table = read_table(path)
+    table.warn_of_skipped()
+    rows = list(table.rows)
     if path != DATA / "gfx950.csv":
         return rows
     return [row for row in rows if catalog.known()[row.config.kernel].stores_within(row.n)]

@@ -1,71 +1,102 @@
-"""Read a tuning table in our schema or in any of aiter's three."""
+"""Read a tuning table in either of our schemas or in any of aiter's three."""
 
 import math
+from collections import defaultdict
 from collections.abc import Callable, Mapping
+from contextlib import suppress
 from operator import itemgetter
 from pathlib import Path
 from typing import NamedTuple, get_args
 
+from f4gemm._errors import ArgumentError
+from f4gemm._once import warn_once
 from f4gemm.hsaco.catalog import short_name
 from f4gemm.plan.config import Config, Op
+from f4gemm.quant.constants import PRECISIONS
 from f4gemm.tables.records import Record, column_key, printable, read_records
-from f4gemm.tables.rows import COLUMNS, SCHEMA_VERSION, Origin, Row
+from f4gemm.tables.rows import COLUMNS, SCHEMA_VERSION, Origin, Row, SkippedRow
 
 MAX_LOG2_SPLITS = 16
 
 _OURS = ("schema", "arch", "compute_units", "op", "kernel", "splits", "origin")
 _AITERS = ("cu_num", "splitK", "kernelName")
 _OUR_KEYS = frozenset(map(column_key, _OURS))
-_ALL_OUR_KEYS = frozenset(map(column_key, COLUMNS))
-_REPEATED_KEYS = _ALL_OUR_KEYS - {"m", "n", "k", "us", "error"}
 _AITER_KEYS = frozenset(map(column_key, _AITERS))
+_TITLES = {column_key(title): title for title in COLUMNS}
+_SCHEMA_1_KEYS = _TITLES.keys() - {"precision", "experts", "topk"}
+_VARYING_KEYS = ("m", "n", "k", "us", "error")
 _OPS = get_args(Op)
 _ORIGINS = get_args(Origin)
+
+_Parser = Callable[[Record], Row | SkippedRow | None]
 
 
 class Table(NamedTuple):
     path: Path
-    rows: tuple[Row, ...]  # in file order, duplicates and other GPUs' rows included
-    without_object: int  # aiter's rows that name no code object, such as Composable Kernel's
-    foreign: bool  # it has columns that writing it in our schema would lose
+    rows: tuple[Row, ...] = ()  # in file order, duplicates and other GPUs' rows included
+    skipped: tuple[SkippedRow, ...] = ()
+    without_object: int = 0  # aiter's rows that name no code object, such as Composable Kernel's
+    foreign: bool = False  # it has values that writing it in our schema would lose
+
+    def warn_of_skipped(self) -> None:
+        places = defaultdict(list)
+        for row in self.skipped:
+            places[row.cause].append(row.where)
+        for cause, (first, *others) in places.items():
+            rows = f"this row and {len(others)} more are" if others else "this row is"
+            warn_once(f"{first}: {rows} skipped: {cause}; a later f4gemm may understand it")
 
 
 def read_table(path: Path) -> Table:
     """Raises ArgumentError with the file, line and cause if the table is broken."""
-    rows = []
+    rows, skipped = [], []
     without_object, foreign = 0, False
     columns, parse = None, None
     for record in read_records(path):
         if parse is None or record.columns is not columns:
             columns, parse = record.columns, _parser(record)
-            foreign |= not _ALL_OUR_KEYS.issuperset(columns)
-        if row := parse(record):
+            extra = columns.keys() - _SCHEMA_1_KEYS
+        row = parse(record)
+        if isinstance(row, SkippedRow):
+            skipped.append(row)
+            continue
+        if row:
             rows.append(row)
         else:
             without_object += 1
-    return Table(path, tuple(rows), without_object, foreign)
+        if extra and not foreign and (parse is _aiter_row or record.integer("schema") == 1):
+            foreign = any(map(record.text, extra))
+    return Table(path, tuple(rows), tuple(skipped), without_object, foreign)
 
 
-def _parser(record: Record) -> Callable[[Record], Row | None]:
+def _parser(record: Record) -> _Parser:
     if record.columns.keys() >= _OUR_KEYS:
         return _our_parser(record.columns)
     if record.columns.keys() >= _AITER_KEYS:
         return _aiter_row
+    if record.text("schema") and record.integer("schema") > SCHEMA_VERSION:
+        return _our_parser(record.columns)  # which skips it, whatever its columns
+    raise _bad_header(record)
+
+
+def _bad_header(record: Record) -> ArgumentError:
     ours, aiters = (
         ", ".join(title for title in schema if column_key(title) not in record.columns)
         for schema in (_OURS, _AITERS)
     )
-    raise record.fault(f"the header lacks {ours} to be f4gemm's table, or {aiters} to be aiter's")
+    return record.fault(f"the header lacks {ours} to be f4gemm's table, or {aiters} to be aiter's")
 
 
-def _our_parser(columns: Mapping[str, int]) -> Callable[[Record], Row]:
+def _our_parser(columns: Mapping[str, int]) -> _Parser:
     """Most rows repeat an earlier one in all but shape and result, so the rest is read once."""
-    repeated = itemgetter(*(columns[key] for key in _REPEATED_KEYS & columns.keys()))
+    repeated = itemgetter(*(index for key, index in columns.items() if key not in _VARYING_KEYS))
     earlier: dict[tuple[str, ...], Row] = {}
 
-    def parse(record: Record) -> Row:
+    def parse(record: Record) -> Row | SkippedRow:
         cells = repeated(record.cells)
         if (like := earlier.get(cells)) is None:
+            if cause := _not_understood(record):
+                return SkippedRow(_cells(record), cause, record.where)
             return earlier.setdefault(cells, _our_row(record))
         return Row(
             like.arch,
@@ -80,18 +111,48 @@ def _our_parser(columns: Mapping[str, int]) -> Callable[[Record], Row]:
             record.number("error"),
             like.origin,
             like.by,
+            like.precision,
+            like.experts,
+            like.top_k,
             record.where,
         )
 
     return parse
 
 
-def _our_row(record: Record) -> Row:
-    version = record.integer("schema")
+def _not_understood(record: Record) -> str | None:
+    version, op = record.integer("schema"), record.text("op").lower()
     if version > SCHEMA_VERSION:
-        raise record.fault(
-            f"schema is {version}, and this f4gemm reads up to {SCHEMA_VERSION}; upgrade f4gemm"
-        )
+        return f"schema is {version}, and this f4gemm reads up to {SCHEMA_VERSION}"
+    if op and op not in _OPS:
+        return f"op is {op[:40]!r}, not {' or '.join(_OPS)}"
+    if version == 1:  # which ignores every further column
+        return None
+    if (precision := record.text("precision").lower()) not in ("", *PRECISIONS):
+        return f"precision is {precision[:40]!r}, not {' or '.join(PRECISIONS)}"
+    if record.text("experts") or record.text("topk"):
+        return f"experts or top_k is set, and {op} is dense"
+    for key, index in record.columns.items():
+        if key not in _TITLES and record.text(key):
+            return f"the unknown column {record.titles[index][:40]!r} has a value"
+    return None
+
+
+def _cells(record: Record) -> dict[str, str]:
+    cells = {}
+    for key, index in record.columns.items():
+        text = record.text(key)
+        if text and key in _VARYING_KEYS and record.delimiter != ",":
+            with suppress(ArgumentError):  # between commas, 8,599 and 16.384 would mean otherwise
+                text = str(record.number(key) if key in ("us", "error") else record.integer(key))
+        cells[_TITLES.get(key, record.titles[index].strip())] = text
+    return cells
+
+
+def _our_row(record: Record) -> Row:
+    if not record.columns.keys() >= _OUR_KEYS:
+        raise _bad_header(record)
+    version = record.integer("schema")
     arch, kernel = printable(record.text("arch").lower()), printable(record.text("kernel"))
     if not arch or not kernel:
         raise record.fault(f"{'kernel' if arch else 'arch'} is empty")
@@ -110,7 +171,8 @@ def _our_row(record: Record) -> Row:
         record.number("error"),
         record.choice("origin", _ORIGINS),
         printable(record.text("by")),
-        record.where,
+        record.choice("precision", PRECISIONS, "w4a4") if version > 1 else "w4a4",
+        where=record.where,
     )
 
 
@@ -132,7 +194,7 @@ def _aiter_row(record: Record) -> Row | None:
         record.number("errratio"),
         "measured",
         "aiter's tuner",
-        record.where,
+        where=record.where,
     )
 
 

@@ -34,6 +34,7 @@ class Record(NamedTuple):
 
     where: str  # "file:line"
     columns: Mapping[str, int]
+    titles: Sequence[str]  # as the header spells them
     cells: Sequence[str]
     delimiter: str
 
@@ -52,8 +53,10 @@ class Record(NamedTuple):
         cell = self.cells[index].strip()
         return cell[1:] if cell.startswith(_QUOTED_FORMULAS) else cell
 
-    def choice(self, column: str, allowed: Sequence[Choice]) -> Choice:
-        cell = self.text(column).lower()
+    def choice(
+        self, column: str, allowed: Sequence[Choice], default: Choice | None = None
+    ) -> Choice:
+        cell = self.text(column).lower() or default
         for value in allowed:
             if cell == value:
                 return value
@@ -139,6 +142,7 @@ def read_records(path: Path) -> Iterator[Record]:
     )
     reader = csv.reader(lines, delimiter=delimiter, skipinitialspace=True)
     columns: dict[str, int] = {}
+    titles: list[str] = []
     width = 0
     line = title_lines + 1
     try:
@@ -150,12 +154,12 @@ def read_records(path: Path) -> Iterator[Record]:
                 continue
             at_m = cells[columns["m"]].strip() if 0 <= columns.get("m", -1) < len(cells) else ""
             if not at_m.isdigit() and _is_header(cells):
-                columns = _columns(cells, where)
+                columns, titles = _columns(cells, where), cells
                 width = max(columns.values()) + 1
             elif len(cells) < width or "".join(cells[width:]).strip():
                 raise ArgumentError(f"{where}: {len(cells)} fields, but the header has {width}")
             else:
-                yield Record(where, columns, cells, delimiter)
+                yield Record(where, columns, titles, cells, delimiter)
     except csv.Error as error:
         raise ArgumentError(f"{name}:{line}: {error}") from None
 

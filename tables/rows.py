@@ -1,18 +1,20 @@
 """A tuning table's row, and the stored format that holds it (docs/tuning.md)."""
 
 import math
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from typing import Literal, NamedTuple
 
 from f4gemm.plan.config import Config, Op
+from f4gemm.quant.constants import Precision
 
 Origin = Literal["measured", "modelled"]
 
-# Users keep these files. Adding a column needs no new version; changing a meaning does.
-SCHEMA_VERSION = 1
+# Users keep these files. A new column needs no new version if an empty cell means what its absence
+# did, since a row with a value in an unknown column is skipped. Changing a meaning does.
+SCHEMA_VERSION = 2
 COLUMNS = (
-    *("schema", "arch", "compute_units", "card", "op", "M", "N", "K"),
-    *("kernel", "splits", "us", "error", "origin", "by"),
+    *("schema", "arch", "compute_units", "card", "op", "precision", "experts", "top_k"),
+    *("M", "N", "K", "kernel", "splits", "us", "error", "origin", "by"),
 )
 
 
@@ -23,6 +25,9 @@ class Key(NamedTuple):
     m: int
     n: int
     k: int
+    precision: Precision = "w4a4"
+    experts: int = 0
+    top_k: int = 0
 
 
 class Row(NamedTuple):
@@ -40,11 +45,23 @@ class Row(NamedTuple):
     error: float | None  # share of outputs outside rtol = atol = 1e-2; aiter's errRatio
     origin: Origin
     by: str
+    precision: Precision = "w4a4"
+    experts: int = 0  # 0, as is top_k, for a dense operation
+    top_k: int = 0
     where: str = ""  # "file:line", for messages
 
     @property
     def key(self) -> Key:
-        return Key(self.arch, self.compute_units, self.op, self.m, self.n, self.k)
+        shape = self.m, self.n, self.k, self.precision, self.experts, self.top_k
+        return Key(self.arch, self.compute_units, self.op, *shape)
+
+
+class SkippedRow(NamedTuple):
+    """A row that this version does not understand. Rewriting its table keeps it."""
+
+    cells: Mapping[str, str]  # by column title
+    cause: str
+    where: str
 
 
 def preference(row: Row) -> tuple[bool, float]:

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple, get_args
 
 from f4gemm._errors import ArgumentError
 from f4gemm.plan.config import Op
-from f4gemm.quant.constants import BLOCK, round_up
+from f4gemm.quant.constants import BLOCK, PRECISIONS, Precision, round_up
 from f4gemm.tables.records import printable, read_records, read_text
 
 DEFAULT_OP: Op = "quant_gemm"
@@ -21,35 +21,43 @@ class Shape(NamedTuple):
     m: int
     n: int
     k: int
+    precision: Precision = "w4a4"
     where: str = ""  # the line or layer that it came from, for messages
 
     def __str__(self) -> str:
-        return f"{self.op} {self.m}x{self.n}x{self.k}"
+        precision = "" if self.precision == "w4a4" else f" {self.precision}"
+        return f"{self.op} {self.m}x{self.n}x{self.k}{precision}"
 
 
-def read_shapes(path: Path, op: Op | None = None) -> list[Shape]:
-    """Any CSV with M, N and K columns. `op` replaces the file's own `op` column."""
+def read_shapes(
+    path: Path, op: Op | None = None, precision: Precision | None = None
+) -> list[Shape]:
+    """Any CSV with M, N and K columns. `op` and `precision` replace the file's own columns."""
     return [
         Shape(
-            op or (record.choice("op", get_args(Op)) if record.text("op") else DEFAULT_OP),
+            op or record.choice("op", get_args(Op), DEFAULT_OP),
             record.integer("m"),
             record.integer("n"),
             record.integer("k"),
+            precision or record.choice("precision", PRECISIONS, "w4a4"),
             record.where,
         )
         for record in read_records(path)
     ]
 
 
-def model_shapes(path: Path, tp: int, batch_sizes: Sequence[int], op: Op) -> list[Shape]:
+def model_shapes(
+    path: Path, tp: int, batch_sizes: Sequence[int], op: Op, precision: Precision = "w4a4"
+) -> list[Shape]:
     """One rank's dense layers of a decoder, fused and sharded as vLLM and SGLang do it.
 
-    Routed experts and the output head are left out: neither runs as a dense MXFP4 layer.
+    Routed experts and the output head are left out: neither runs as a dense MXFP4 layer. K is
+    padded as Linear pads it.
     """
     config = _Config(path / "config.json" if os.path.isdir(path) else path, tp)
     layers = [*_attention(config), *_mlps(config)]
     return [
-        Shape(op, m, n, round_up(k, BLOCK), f"{config.name}, {layer}")  # as Linear pads it
+        Shape(op, m, n, round_up(k, BLOCK), precision, f"{config.name}, {layer}")
         for layer, n, k in layers
         for m in batch_sizes
     ]

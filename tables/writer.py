@@ -7,8 +7,8 @@ from pathlib import Path
 
 from f4gemm._files import replacing
 from f4gemm.hsaco.catalog import known, symbol_of
-from f4gemm.tables.records import FORMULA_STARTS, printable
-from f4gemm.tables.rows import COLUMNS, SCHEMA_VERSION, Row
+from f4gemm.tables.records import FORMULA_STARTS, column_key, printable
+from f4gemm.tables.rows import COLUMNS, SCHEMA_VERSION, Row, SkippedRow
 
 AITER_COLUMNS = (
     *("gfx", "cu_num", "M", "N", "K", "kernelId", "splitK", "us", "kernelName"),
@@ -16,16 +16,26 @@ AITER_COLUMNS = (
 )
 
 
-def write_table(path: Path, rows: Iterable[Row]) -> None:
-    """Our schema, sorted so that one weight's rows stand together."""
-    ordered = sorted(rows, key=lambda r: (r.arch, r.compute_units, r.op, r.n, r.k, r.m))
-    _write_csv(path, COLUMNS, map(stored_values, ordered))
+def write_table(path: Path, rows: Iterable[Row], skipped: Iterable[SkippedRow] = ()) -> None:
+    """Our schema, sorted so that one weight's rows stand together. Skipped rows follow, whole."""
+    ordered = sorted(rows, key=lambda r: (r.key._replace(m=0), r.m))
+    titles = {column_key(title): title for title in COLUMNS}
+    kept = [
+        {titles.setdefault(column_key(title), title): cell for title, cell in row.cells.items()}
+        for row in skipped
+    ]
+    header = list(titles.values())
+    blanks = [None] * (len(header) - len(COLUMNS))
+    lines = [(*stored_values(row), *blanks) for row in ordered]
+    lines += dict.fromkeys(tuple(cells.get(title, "") for title in header) for cells in kept)
+    _write_csv(path, header, lines)
 
 
 def stored_values(row: Row) -> tuple[str | int | float | None, ...]:
     """A row's value for each of COLUMNS."""
     return (
-        *(SCHEMA_VERSION, row.arch, row.compute_units, row.card, row.op, row.m, row.n, row.k),
+        *(SCHEMA_VERSION, row.arch, row.compute_units, row.card, row.op, row.precision),
+        *(row.experts or None, row.top_k or None, row.m, row.n, row.k),
         *(row.config.kernel, row.config.splits, row.us, row.error, row.origin, row.by),
     )
 
@@ -63,7 +73,6 @@ def _inert(value: object) -> object:
 def _write_csv(path: Path, header: Sequence[str], lines: Iterable[Sequence[object]]) -> None:
     text = io.StringIO()
     writer = csv.writer(text, lineterminator="\n")
-    writer.writerow(header)
-    writer.writerows(map(_inert, line) for line in lines)
+    writer.writerows(map(_inert, line) for line in (header, *lines))
     with replacing(path) as file:
         file.write(text.getvalue().encode())

@@ -8,7 +8,7 @@ import f4gemm
 from f4gemm._errors import ArgumentError, F4gemmWarning
 from f4gemm.hsaco import search
 from f4gemm.tables import misses
-from f4gemm.tables.lookup import DATA, default_tables, lookup
+from f4gemm.tables.lookup import DATA, default_tables, lookup, tuned_sizes
 from f4gemm.tables.shapes import read_shapes
 from support.aiter_files import object_path
 from support.table_rows import row, table
@@ -65,6 +65,15 @@ def test_gemm_rows_inform_quant_gemm_on_gfx950_only(tmp_path):
     assert [k for _, k, _ in found(64, tables, "quant_gemm")] == ["quant_gemm", "gemm"]
     assert [k for _, k, _ in found(64, tables, "gemm")] == ["gemm"]
     assert [k for _, k, _ in found(64, tables, "quant_gemm", "sm90")] == ["quant_gemm"]
+
+
+def test_a_row_serves_only_its_precision(tmp_path):
+    rows = row(4096), row(8192, precision="w4a8"), row(4096, precision="w4a8"), row(5, k=2048)
+    tables = [table(tmp_path / "t.csv", *rows)]
+    for precision, expected in [("w4a4", [4096]), ("w4a8", [8192]), ("w4a16", [])]:
+        matches = lookup("gfx950", 256, "gemm", 5000, 4096, 1024, tables, precision)
+        assert [match.row.m for match in matches] == expected
+    assert tuned_sizes("gfx950", 256, 4096, 1024, tables) == [4096, 8192]
 
 
 def test_the_default_order(tmp_path, monkeypatch):
@@ -130,6 +139,15 @@ def test_the_miss_log_is_a_shape_list(tmp_path, monkeypatch):
     assert sorted(shape[:4] for shape in shapes) == [("gemm", m, 256, 512) for m in range(1, 201)]
 
 
+def test_a_log_without_precisions_can_be_continued(tmp_path, monkeypatch):
+    (tmp_path / "misses.csv").write_text("op,M,N,K\ngemm,1,256,512\n")
+    monkeypatch.setenv(misses.VARIABLE, str(tmp_path / "misses.csv"))
+    misses.record_miss("quant_gemm", 2, 256, 512, "w4a16")
+    misses.record_miss("quant_gemm", 3, 256, 512)
+    shapes = read_shapes(tmp_path / "misses.csv")
+    assert [(s.m, s.precision) for s in shapes] == [(1, "w4a4"), (2, "w4a16"), (3, "w4a4")]
+
+
 def test_calls_log_their_misses_and_explain_does_not(tmp_path, monkeypatch, emulated):
     import torch
 
@@ -137,7 +155,7 @@ def test_calls_log_their_misses_and_explain_does_not(tmp_path, monkeypatch, emul
     f4gemm.explain(5, 64, 512)
     b, b_scale = f4gemm.quantize(torch.randn(64, 512), shuffle=True)
     f4gemm.quant_gemm(torch.randn(3, 512).bfloat16(), f4gemm.shuffle_weight(b), b_scale)
-    assert (tmp_path / "misses.csv").read_text() == "op,M,N,K\nquant_gemm,3,64,512\n"
+    assert (tmp_path / "misses.csv").read_text() == "op,M,N,K,precision\nquant_gemm,3,64,512,w4a4\n"
 
 
 def test_a_miss_log_that_cannot_grow_only_warns(tmp_path, monkeypatch):

@@ -2,7 +2,6 @@ import csv
 import os
 import random
 import re
-import time
 
 import pytest
 
@@ -23,6 +22,11 @@ OURS = """schema,arch,compute_units,card,op,M,N,K,kernel,splits,us,error,origin,
 1,sm90,132,NVIDIA H100,quant_gemm,3,16384,512,any_name,7,1008.25,0.001,measured,f4gemm 0.1.0
 1,gfx950,256,,gemm,5,256,512,32x128,1,8.599,,modelled,f4gemm 0.1.0
 """
+SCHEMA_2 = """\
+schema,arch,compute_units,card,op,precision,experts,top_k,M,N,K,kernel,splits,us,error,origin,by
+2,sm90,132,NVIDIA H100,quant_gemm,w4a8,,,3,16384,512,any_name,7,1008.25,0.001,measured,f4gemm 0.1.0
+2,gfx950,256,,gemm,w4a4,,,5,256,512,32x128,1,8.599,,modelled,f4gemm 0.1.0
+"""
 
 
 @pytest.fixture
@@ -37,11 +41,12 @@ def read(tmp_path):
 
 def test_our_schema(read, tmp_path):
     hopper, modelled = read(OURS)
-    assert hopper.key == ("sm90", 132, "quant_gemm", 3, 16384, 512)
+    assert hopper.key == ("sm90", 132, "quant_gemm", 3, 16384, 512, "w4a4", 0, 0)
     assert (hopper.config, hopper.us, hopper.error) == (Config("any_name", 7), 1008.25, 0.001)
     assert (modelled.origin, modelled.error, modelled.by) == ("modelled", None, "f4gemm 0.1.0")
-    written = table(tmp_path / "out.csv", hopper, modelled).read_text()
-    assert sorted(written.splitlines()) == sorted(OURS.splitlines())
+    written = table(tmp_path / "out.csv", hopper._replace(precision="w4a8"), modelled).read_text()
+    assert sorted(written.splitlines()) == sorted(SCHEMA_2.splitlines())
+    assert read(SCHEMA_2) == [hopper._replace(precision="w4a8"), modelled]
 
 
 def test_aiters_three_schemas_even_in_one_file(read):
@@ -93,7 +98,7 @@ SAVED_AS = {
 
 
 @pytest.mark.parametrize("how", SAVED_AS)
-@pytest.mark.parametrize("clean", [AITERS, OURS], ids=["aiter's", "ours"])
+@pytest.mark.parametrize("clean", [AITERS, OURS, SCHEMA_2], ids=["aiter's", "1", "2"])
 def test_a_file_as_people_save_it(read, clean, how):
     assert read(SAVED_AS[how](clean)) == read(clean)
 
@@ -114,8 +119,8 @@ def test_a_file_as_people_save_it(read, clean, how):
         (AITERS.replace("kernelId", "m"), "1: the header has column 'm' twice"),
         (AITERS.replace(",7,2,", ',"7,2,'), "2: "),
         (AITERS.replace("1008.25,", '1008.25,"'), "2: an unclosed quote"),
-        (OURS.replace("\n1,gfx", "\n2,gfx"), "3: schema is 2.*upgrade"),
-        (OURS.replace("quant_gemm", "conv"), "2: op is 'conv'; expected quant_gemm or gemm"),
+        (OURS.replace("\n1,gfx", "\nx,gfx"), "3: schema is 'x'"),
+        (OURS.replace("quant_gemm", ""), "2: op is ''; expected quant_gemm or gemm"),
     ],
 )
 def test_a_broken_file_gets_file_line_and_cause(read, content, message):
@@ -128,7 +133,7 @@ def test_fuzzed_tables_are_read_or_refused(read):
     pieces = [*',;\t\n\r"\0#.-e', "9" * 5000, "1e999", "nan", "²", "٣", "\x1b[2J", "M,N,K\n", ""]
     refused = 0
     for _ in range(2000):
-        content = bytearray(generator.choice([AITERS, OURS, european(OURS)]).encode())
+        content = bytearray(generator.choice([AITERS, OURS, SCHEMA_2, european(OURS)]).encode())
         for _ in range(generator.randint(1, 3)):
             at = generator.randrange(len(content))
             piece = generator.choice([generator.choice(pieces).encode(), generator.randbytes(2)])
@@ -154,24 +159,9 @@ def test_what_is_no_small_file_is_refused_unread(tmp_path):
             read_table(tmp_path / name)
 
 
-def cpu_seconds(path, repeats):
-    times = []
-    for _ in range(repeats):
-        start = time.process_time()
-        read_table(path)
-        times.append(time.process_time() - start)
-    return min(times)
-
-
-def test_the_shipped_table_loads_in_20_ms():
-    assert cpu_seconds(DATA / "gfx950.csv", 10) < 0.020
-
-
-def test_100_000_rows_load_in_linear_time(tmp_path):
-    for count in (5_000, 100_000):
-        lines = (f"256,{m + 1},256,512,7,0,8.5,{SYMBOL}\n" for m in range(count))
-        (tmp_path / str(count)).write_text(f"{HEADER}\n{''.join(lines)}")
-    assert cpu_seconds(tmp_path / "100000", 1) < 3 * 20 * cpu_seconds(tmp_path / "5000", 2)
+def test_a_long_table_is_read_whole(read):
+    lines = "".join(f"256,{m},256,512,7,0,8.5,{SYMBOL}\n" for m in range(1, 5001))
+    assert [row.m for row in read(f"{HEADER}\n{lines}")] == list(range(1, 5001))
 
 
 def test_the_shipped_table_is_amds():

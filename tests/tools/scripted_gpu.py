@@ -9,11 +9,11 @@ from pathlib import Path
 from typing import NamedTuple
 
 from f4gemm.hsaco.catalog import short_name
-from f4gemm.tools.tune import search as tune_search
+from f4gemm.tools.tune import search
 
 
 def tune_all(*arguments):
-    return list(tune_search.tune(*arguments))
+    return list(search.tune(*arguments))
 
 
 class ScriptedGpu(NamedTuple):

@@ -1,8 +1,10 @@
+import fcntl
 import json
 import multiprocessing
 import subprocess
 import sys
-from concurrent.futures import ThreadPoolExecutor, wait
+import threading
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
 
 import pytest
@@ -15,11 +17,10 @@ from f4gemm.plan.launches import DEVICES
 from f4gemm.tables.reader import read_table
 from f4gemm.tables.shapes import Shape
 from f4gemm.tools import cli
-from f4gemm.tools.tune import command as tune
-from f4gemm.tools.tune import search as tune_search
+from f4gemm.tools.tune import command, search
+from f4gemm.tools.tune.messages import Effort, Outcome
 from f4gemm.tools.tune.search import Result, Settings
-from f4gemm.tools.tune.store import Journal, Outcome, store_rows
-from f4gemm.tools.tune.worker import Effort
+from f4gemm.tools.tune.store import Journal, store_rows
 from support.aiter_files import object_path
 from support.table_rows import row, table, unplaced
 
@@ -57,7 +58,7 @@ def test_the_fastest_right_candidate_wins_and_faults_cost_only_themselves(tmp_pa
     names = ranking(8, 128, 512)[:9]
     gpu = scripted(dict(zip(names, [*faults, 10.5, 10, 12], strict=True)))
     settings = QUICK._replace(max_candidates=9, timeout=8)
-    (result,) = tune_search.tune([Shape("gemm", 8, 128, 512)], tmp_path / "t.csv", settings, gpu)
+    (result,) = search.tune([Shape("gemm", 8, 128, 512)], tmp_path / "t.csv", settings, gpu)
 
     outcomes = [result.outcomes[Config(name)] for name in names]
     assert [o.status for o in outcomes] == ["wrong", *["failed"] * 4, "wrong", *["timed"] * 3]
@@ -68,7 +69,7 @@ def test_the_fastest_right_candidate_wins_and_faults_cost_only_themselves(tmp_pa
     screened, timed = [f"{near}:3", f"{best}:3", f"{loser}:3"], [f"{best}:5", f"{near}:5"]
     assert gpu.log.read_text().split() == ["start"] * 4 + screened + timed
     (written,) = read_table(tmp_path / "t.csv").rows
-    assert written.key == ("gfx950", 256, "gemm", 8, 128, 512)
+    assert written.key == ("gfx950", 256, "gemm", 8, 128, 512, "w4a4", 0, 0)
     assert (written.config.kernel, written.us, written.error) == (best, 10, 0)
     assert (written.card, written.origin) == ("=Test card", "measured")
     assert sorted(path.name for path in tmp_path.iterdir()) == ["log", "t.csv"]
@@ -96,13 +97,13 @@ def test_a_killed_run_resumes_with_nothing_lost(tmp_path, scripted):
 def test_the_command_on_one_of_two_ranks(tmp_path, scripted, monkeypatch, capsys):
     """aiter's split-K is the fastest here, and is dropped for its error."""
     gpu = scripted({"128x512": 1})
-    monkeypatch.setattr(tune, "partial", lambda *_: gpu)
+    monkeypatch.setattr(command, "partial", lambda *_: gpu)
     for name, value in (("RANK", "1"), ("WORLD_SIZE", "2"), ("LOCAL_RANK", "0")):
         monkeypatch.setenv(name, value)
     configs = [Config("32x128"), Config("128x512", 4)]
-    offered = tune_search._candidates
+    offered = search._candidates
     monkeypatch.setattr(
-        tune_search, "_candidates", lambda *all: [c for c in offered(*all) if c in configs]
+        search, "_candidates", lambda *all: [c for c in offered(*all) if c in configs]
     )
     (tmp_path / "in.csv").write_text("M, N, K\n2, 512, 2048\n4, 512, 2048\n2, 512, 2048\n")
     files = "-i", tmp_path / "in.csv", "-o", tmp_path / "t.csv"
@@ -144,13 +145,17 @@ def test_a_failing_rank_outlasts_the_others(tmp_path, monkeypatch, capsys):
     """torchrun would kill them if it exited first."""
     for name, value in (("RANK", "0"), ("WORLD_SIZE", "2"), ("LOCAL_RANK", "0")):
         monkeypatch.setenv(name, value)
-    monkeypatch.setattr(tune_search, "tune", lambda shapes, *_: [Result(shapes[0], None, {})])
+    monkeypatch.setattr(search, "tune", lambda shapes, *_: [Result(shapes[0], None, {})])
     path = tmp_path / "t.csv"
+    waiting, flock = threading.Event(), fcntl.flock
     with ThreadPoolExecutor(1) as pool:
         with closing(Journal(path, 1, 2)):
+            monkeypatch.setattr(fcntl, "flock", lambda *lock: (waiting.set(), flock(*lock)))
             failing = pool.submit(run, capsys, "-m", 1, "-n", 128, "-k", 256, "-o", path)
-            assert not wait([failing], timeout=0.5).done
-        assert failing.result(timeout=30)[0] == 1
+            failing.add_done_callback(lambda _: waiting.set())
+            waiting.wait()
+            assert not failing.done()
+        assert failing.result()[0] == 1
 
 
 def test_hoppers_kernels_are_compiled_once_each_before_any_trial(monkeypatch):
@@ -161,8 +166,8 @@ def test_hoppers_kernels_are_compiled_once_each_before_any_trial(monkeypatch):
         raise LaunchError("a kernel that does not compile stops no other")
 
     monkeypatch.setattr(Program, "image", image)
-    work = [(shape, tune_search._candidates(shape, DEVICES["sm90"], QUICK)) for shape in shapes]
-    tune_search._compile(work, DEVICES["sm90"], lambda _: None)
+    work = [(shape, search._candidates(shape, DEVICES["sm90"], QUICK)) for shape in shapes]
+    search._compile(work, DEVICES["sm90"], lambda _: None)
     assert len(compiled) == len(set(compiled)) >= 4
 
 

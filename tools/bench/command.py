@@ -11,7 +11,7 @@ from f4gemm._errors import ArgumentError, LaunchError, MissingDependencyError
 from f4gemm._files import check_writable, replacing
 from f4gemm.plan.problems import MAX_K, MAX_M, MAX_N
 from f4gemm.tools import output
-from f4gemm.tools.bench import report as bench_report
+from f4gemm.tools.bench import report
 from f4gemm.tools.bench.report import Result
 from f4gemm.tools.bench.shapes import SETS, Shape
 from f4gemm.tools.options import K_OPTION, M_OPTION, N_OPTION, Json
@@ -48,22 +48,22 @@ def command(
     shapes = _shapes(sets or [], m, n, k)
     _check_outputs(save, plot)
     results, machine = _run(shapes, cold_mib << 20, tuned)
-    report = machine | {
+    document = machine | {
         "cold_mib": cold_mib,
-        "summary": bench_report.summary(results),
+        "summary": report.summary(results),
         "results": [dataclasses.asdict(result) for result in results],
     }
     if json:
-        output.print_json(report)
+        output.print_json(document)
     else:
         output.say(f"{machine['card']}, torch {machine['torch']}")
-        bench_report.print_results(results)
+        report.print_results(results)
     if save:
         with replacing(save) as file:
-            file.write(output.json_text(report).encode())
+            file.write(output.json_text(document).encode())
     if plot:
         with replacing(plot) as file:
-            file.write(bench_report.plot(results, str(machine["card"]), plot.suffix[1:].lower()))
+            file.write(report.plot(results, str(machine["card"]), plot.suffix[1:].lower()))
     for result in results:
         for name in result.wrong:
             output.note(f"error: {name} is off by {result.error[name]:.2e} at {result.shape}")

@@ -87,6 +87,8 @@ def diff(old: Sequence[Row], new: Sequence[Row]) -> list[Change]:
 
 def unexportable(row: Row) -> str | None:
     """Why aiter could not be trusted with this row. It launches what a row names, unchecked."""
+    if row.precision != "w4a4":
+        return "aiter's table is for w4a4 only"
     if _aiter_object(row) is None:
         return "it names no object of aiter's"
     if row.origin != "measured":

@@ -10,11 +10,11 @@ import typer
 from f4gemm._errors import ArgumentError
 from f4gemm._files import check_apart
 from f4gemm.tables.lookup import ARCHES, default_tables, rows_in_use
-from f4gemm.tables.reader import read_table
+from f4gemm.tables.reader import Table, read_table
 from f4gemm.tables.rows import COLUMNS, Row
 from f4gemm.tables.writer import row_fields, stored_values, write_aiter_table, write_table
 from f4gemm.tools import options, output
-from f4gemm.tools.table import audit as table_audit
+from f4gemm.tools.table import audit
 
 command = typer.Typer(
     help="Show, check, merge, compare and export tuning tables, in f4gemm's schema or aiter's.",
@@ -61,7 +61,7 @@ def show(
 def check(files: Files = None, as_json: options.Json = False) -> None:
     """Report rows that are unsafe, unknown or shadowed. Exits with 1 for the first two."""
     tables = _read(files)
-    findings = [finding for rows in tables.values() for finding in table_audit.check(rows)]
+    findings = [finding for rows in tables.values() for finding in audit.check(rows)]
     checked, faults = sum(map(len, tables.values())), sum(f.is_fault for f in findings)
     if as_json:
         listed = [{"kind": f.kind, "cause": f.cause, "row": row_fields(f.row)} for f in findings]
@@ -84,11 +84,12 @@ def merge(
     ] = False,
     as_json: options.Json = False,
 ) -> None:
-    """Write one table in f4gemm's schema, with one row for each GPU, operation and shape."""
+    """Write a table in f4gemm's schema: one row for each GPU, operation, precision and shape."""
     check_apart("-o", to, files)
-    tables = list(_read(files).values())
-    rows = table_audit.merge(tables, fastest=fastest)
-    write_table(to, rows)
+    named = _read_named(files)
+    tables = [table.rows for table in named]
+    rows = audit.merge(tables, fastest=fastest)
+    write_table(to, rows, [row for table in named for row in table.skipped])
     shadowed = Counter({"another row has the same key": sum(map(len, tables)) - len(rows)})
     _report_written(to, len(rows), +shadowed, as_json)
 
@@ -101,7 +102,7 @@ def diff(
 ) -> None:
     """List the shapes that only one table has, or for which the two choose differently."""
     tables = _read([old, new])
-    changes = table_audit.diff(tables[old], tables[new])
+    changes = audit.diff(tables[old], tables[new])
     if as_json:
         output.print_json(
             [
@@ -111,8 +112,9 @@ def diff(
         )
         return
     if changes:
-        header = [*COLUMNS[1:3], *COLUMNS[4:8], "old", "splits", "us", "new", "splits", "us"]
-        output.print_table(header, ((*c.key, *_choice(c.old), *_choice(c.new)) for c in changes))
+        key = "arch", "compute_units", "op", "M", "N", "K", "precision"
+        lines = ((*c.key[: len(key)], *_choice(c.old), *_choice(c.new)) for c in changes)
+        output.print_table([*key, "old", "splits", "us", "new", "splits", "us"], lines)
     output.say(f"{len(changes)} shapes differ")
 
 
@@ -128,9 +130,9 @@ def export(
     """Write the safe, measured rows that name aiter's objects, for AITER_CONFIG_GEMM_A4W4."""
     tables = _read(files)
     check_apart("-o", to, tables)
-    reasons = {row: table_audit.unexportable(row) for rows in tables.values() for row in rows}
+    reasons = {row: audit.unexportable(row) for rows in tables.values() for row in rows}
     usable = [[row for row in rows if not reasons[row]] for rows in tables.values()]
-    rows = table_audit.for_aiter(table_audit.merge(usable))
+    rows = audit.for_aiter(audit.merge(usable))
     left_out = Counter(filter(None, reasons.values()))
     left_out["another row has the same shape"] = sum(map(len, usable)) - len(rows)
     if not rows:
@@ -145,14 +147,19 @@ def export(
 def _read(files: Sequence[Path] | None) -> dict[Path, Sequence[Row]]:
     if not files:
         return {path: rows_in_use(path) for arch in ARCHES for path in default_tables(arch)}
-    tables = [read_table(path) for path in files]
+    return {table.path: table.rows for table in _read_named(files)}
+
+
+def _read_named(files: Sequence[Path]) -> list[Table]:
+    tables = [read_table(path) for path in dict.fromkeys(files)]
     for table in tables:
+        table.warn_of_skipped()
         if table.without_object:
             output.note(
                 f"{table.path}: {table.without_object} rows name no code object, like Composable"
                 " Kernel's, and are left out"
             )
-    return {table.path: table.rows for table in tables}
+    return tables
 
 
 def _choice(row: Row | None) -> tuple[object, ...]:

@@ -19,10 +19,11 @@ from f4gemm.plan.launches import DEVICES
 from f4gemm.tables.shapes import DEFAULT_OP, Shape, model_shapes, read_shapes
 from f4gemm.tables.writer import row_fields
 from f4gemm.tools import options, output
-from f4gemm.tools.tune import search as tune_search
+from f4gemm.tools.tune import search
+from f4gemm.tools.tune.messages import Effort
 from f4gemm.tools.tune.search import Report, Result, Settings
 from f4gemm.tools.tune.store import wait_for_ranks
-from f4gemm.tools.tune.worker import Effort, real_gpu
+from f4gemm.tools.tune.worker import real_gpu
 
 _USUAL = Settings()
 _BATCH_SIZES = (1, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192)
@@ -118,7 +119,7 @@ def command(
     if modelled is None:
         results = _measure(shapes, table, settings)
     elif settings == _USUAL:
-        results = tune_search.model(shapes, table, DEVICES[modelled.value])
+        results = search.model(shapes, table, DEVICES[modelled.value])
         for result in results:
             output.note(_summary(result))
     else:
@@ -171,10 +172,10 @@ def _batch_sizes(text: str) -> tuple[int, ...]:
 def _measure(shapes: list[Shape], table: Path, settings: Settings) -> list[Result]:
     rank, ranks, ordinal = _place()
     settings = settings._replace(rank=rank, ranks=ranks)
-    count = len(tune_search.distinct(shapes)[rank::ranks])
+    count = len(search.distinct(shapes)[rank::ranks])
     results = []
     with _progress_bar(shown=rank == 0 and sys.stderr.isatty()) as report:
-        for result in tune_search.tune(shapes, table, settings, partial(real_gpu, ordinal), report):
+        for result in search.tune(shapes, table, settings, partial(real_gpu, ordinal), report):
             results.append(result)
             label = f"rank {rank}: " if ranks > 1 else ""
             output.note(f"[{label}{len(results)}/{count}] {_summary(result)}")
@@ -230,7 +231,15 @@ def _summary(result: Result) -> str:
 
 
 def _result_fields(result: Result) -> dict[str, object]:
-    op, m, n, k, _ = result.shape
+    op, m, n, k, precision, _ = result.shape
     candidates = [c._asdict() | outcome._asdict() for c, outcome in result.outcomes.items()]
     row = row_fields(result.row) if result.row else None
-    return {"op": op, "m": m, "n": n, "k": k, "row": row, "candidates": candidates}
+    return {
+        "op": op,
+        "precision": precision,
+        "m": m,
+        "n": n,
+        "k": k,
+        "row": row,
+        "candidates": candidates,
+    }

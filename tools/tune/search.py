@@ -17,8 +17,9 @@ from f4gemm.quant.constants import ceil_div
 from f4gemm.tables.rows import Key, Origin, Row
 from f4gemm.tables.shapes import Shape
 from f4gemm.tools.environment import version_of
-from f4gemm.tools.tune.store import Journal, Outcome, existing_rows, store_rows
-from f4gemm.tools.tune.worker import Effort, OpenGpu, Trial, Worker
+from f4gemm.tools.tune.messages import Effort, Outcome, Trial
+from f4gemm.tools.tune.store import Journal, existing_table, store_rows
+from f4gemm.tools.tune.worker import OpenGpu, Worker
 
 _FINALIST_MARGIN = 1.15  # a candidate screened slower than this times the best is a clear loser
 _COMPILING_THREADS = 8
@@ -59,7 +60,9 @@ def distinct(shapes: Sequence[Shape]) -> list[Shape]:
             _problem(shape)
         except ArgumentError as error:
             raise ArgumentError(f"{shape.where}: {error}" if shape.where else error) from None
-        found.setdefault((shape.n, shape.k, shape.op, shape.m), shape._replace(where=""))
+        found.setdefault(
+            (shape.n, shape.k, shape.op, shape.precision, shape.m), shape._replace(where="")
+        )
     return [found[key] for key in sorted(found)]
 
 
@@ -72,7 +75,7 @@ def tune(
 ) -> Iterator[Result]:
     """Measure this rank's share of `shapes`. A result is in `output` before it is yielded."""
     mine = distinct(shapes)[settings.rank :: settings.ranks]
-    measured = {row.key: row for row in existing_rows(output) if row.origin == "measured"}
+    measured = {row.key: row for row in existing_table(output).rows if row.origin == "measured"}
     with (
         closing(Journal(output, settings.rank, settings.ranks)) as journal,
         closing(Worker(open_gpu, settings.timeout)) as worker,
@@ -96,7 +99,7 @@ def tune(
 
 def model(shapes: Sequence[Shape], output: Path, device: Device) -> list[Result]:
     """Write the cost model's choices, marked as such. They never replace a measurement."""
-    measured = {row.key: row for row in existing_rows(output) if row.origin == "measured"}
+    measured = {row.key: row for row in existing_table(output).rows if row.origin == "measured"}
     results = []
     for shape in distinct(shapes):
         row = measured.get(_key(shape, device))
@@ -159,6 +162,8 @@ class _Search:
 
 
 def _problem(shape: Shape) -> Problem:
+    if shape.precision != "w4a4":
+        raise ArgumentError(f"precision is {shape.precision!r}, which has no kernel to tune")
     return dense_problem(shape.m, shape.n, shape.k, shape.op)
 
 
@@ -197,7 +202,7 @@ def _candidates(shape: Shape, device: Device, settings: Settings) -> list[Config
 
 
 def _key(shape: Shape, device: Device) -> Key:
-    return Key(*device, shape.op, shape.m, shape.n, shape.k)
+    return Key(*device, shape.op, shape.m, shape.n, shape.k, shape.precision)
 
 
 def _row(
@@ -206,4 +211,5 @@ def _row(
     by = f"f4gemm {version_of('f4gemm') or ''}".strip()
     us = outcome.us and round(outcome.us, 3)
     error = outcome.error and float(f"{outcome.error:.3g}")
-    return Row(*device, card, shape.op, shape.m, shape.n, shape.k, config, us, error, origin, by)
+    op, m, n, k, precision, _ = shape
+    return Row(*device, card, op, m, n, k, config, us, error, origin, by, precision)

@@ -11,43 +11,33 @@ import json
 import os
 from collections.abc import Iterator, Sequence
 from pathlib import Path
-from typing import Literal, NamedTuple
 
 from f4gemm._errors import ArgumentError
-from f4gemm.tables.reader import read_table
+from f4gemm.tables.reader import Table, read_table
 from f4gemm.tables.rows import Row
 from f4gemm.tables.writer import write_table
-
-Status = Literal["timed", "wrong", "inaccurate", "failed"]
-
-
-class Outcome(NamedTuple):
-    """Of one trial of one candidate."""
-
-    status: Status
-    us: float | None = None
-    error: float | None = None
-    detail: str = ""
+from f4gemm.tools.tune.messages import Outcome
 
 
-def existing_rows(path: Path) -> tuple[Row, ...]:
-    """The rows that an output already holds, refusing a file that rewriting would damage."""
+def existing_table(path: Path) -> Table:
+    """What an output already holds, refusing a file that rewriting would damage."""
     if not path.exists() or (path.is_file() and path.stat().st_size == 0):
-        return ()
+        return Table(path)
     table = read_table(path)
     if table.foreign:
         raise ArgumentError(
             f"{str(path)!r} holds aiter's schema or extra columns, which writing to it would lose;"
             " name a new file, and combine them with `f4gemm table merge`"
         )
-    return table.rows
+    return table
 
 
 def store_rows(path: Path, rows: Sequence[Row]) -> None:
     """Put `rows` in the table in place of any with their keys."""
     keys = {row.key for row in rows}
     with _locked(path):
-        write_table(path, [*(row for row in existing_rows(path) if row.key not in keys), *rows])
+        old = existing_table(path)
+        write_table(path, [*(row for row in old.rows if row.key not in keys), *rows], old.skipped)
 
 
 class Journal:

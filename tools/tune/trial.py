@@ -18,8 +18,7 @@ from f4gemm.quant.format import quantize
 from f4gemm.quant.layouts import shuffle_scales, shuffle_weight
 from f4gemm.tables.shapes import Shape
 from f4gemm.tools.timing import copies_of, copy_count, graph_us
-from f4gemm.tools.tune.store import Outcome
-from f4gemm.tools.tune.worker import Trial
+from f4gemm.tools.tune.messages import Outcome, Trial
 
 _TOLERANCE = 1e-2  # rtol and atol for each output
 _WRONG = 1e-2  # relative L2 error; rounding to bf16 gives 0.0017, and 28 bf16 partial sums 0.0067

@@ -10,13 +10,11 @@ import signal
 import threading
 from collections.abc import Callable
 from multiprocessing.connection import Connection, wait
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import TYPE_CHECKING, Any
 
 from f4gemm._errors import Error, LaunchError
-from f4gemm.plan.config import Config
 from f4gemm.plan.launches import Device
-from f4gemm.tables.shapes import Shape
-from f4gemm.tools.tune.store import Outcome
+from f4gemm.tools.tune.messages import Outcome, Trial
 
 if TYPE_CHECKING:
     from f4gemm.tools.tune.trial import Gpu
@@ -24,20 +22,6 @@ if TYPE_CHECKING:
 _START_SECONDS = 600  # importing torch from a cold network disk
 
 OpenGpu = Callable[[], "Gpu"]  # runs in the child, so it must pickle
-
-
-class Effort(NamedTuple):
-    warmup: int  # untimed calls
-    iters: int  # the fewest calls in the timed graph
-    replays: int
-    cold_bytes: int  # of weight copies that one replay goes through
-
-
-class Trial(NamedTuple):
-    shape: Shape
-    config: Config
-    effort: Effort
-    max_error: float
 
 
 def real_gpu(ordinal: int) -> "Gpu":
