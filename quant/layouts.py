@@ -1,10 +1,13 @@
 """aiter's shuffled layouts, each beside its inverse.
 
 Both put next to each other the bytes that the 64 lanes of a wave feed to one matrix instruction.
+Each matrix of a stack, such as an expert's, is shuffled and padded alone.
 
     weights  [N / 16][K / 32][16 rows][16 bytes]
     scales   [rows / 32][blocks / 8][block % 4][row % 16][block / 4 % 2][row / 16 % 2]
 """
+
+import math
 
 import torch
 
@@ -38,30 +41,32 @@ def unshuffle_weight(w: torch.Tensor) -> torch.Tensor:
 
 
 def shuffle_scales(s: torch.Tensor) -> torch.Tensor:
-    """A shuffled copy of `s[rows, K / 32]`, padded with 0x00 to 256 rows and 8 columns."""
-    data = _scale_matrix(s)
-    rows, cols = shuffled_scale_shape(*data.shape)
-    padded = torch.nn.functional.pad(data, (0, cols - data.shape[1], 0, rows - data.shape[0]))
-    tiles = padded.reshape(rows // SCALE_TILE_ROWS, 2, 16, cols // SCALE_TILE_BLOCKS, 2, 4)
-    return _dense_copy(tiles.permute(0, 3, 5, 2, 4, 1)).view(rows, cols).view(s.dtype)
+    """A shuffled copy of `s[..., rows, K / 32]`, padded with 0x00 to 256 rows and 8 columns."""
+    data = _scale_matrices(s)
+    rows, cols = shuffled_scale_shape(*data.shape[-2:])
+    padded = torch.nn.functional.pad(data, (0, cols - data.shape[-1], 0, rows - data.shape[-2]))
+    groups = math.prod(padded.shape[:-1]) // SCALE_TILE_ROWS
+    tiles = padded.reshape(groups, 2, 16, cols // SCALE_TILE_BLOCKS, 2, 4)
+    return _dense_copy(tiles.permute(0, 3, 5, 2, 4, 1)).view(padded.shape).view(s.dtype)
 
 
 def unshuffle_scales(s: torch.Tensor, rows: int, cols: int) -> torch.Tensor:
-    """The `[rows, cols]` scales that shuffled `s` holds. Padding to 32 rows is enough."""
-    data = _scale_matrix(s)
+    """The `[..., rows, cols]` scales that shuffled `s` holds. Padding to 32 rows is enough."""
+    data = _scale_matrices(s)
     for name, count in (("rows", rows), ("cols", cols)):
         if not isinstance(count, int | torch.SymInt) or count < 0:
             raise ArgumentError(f"{name} is {count!r}; pass an integer of at least 0")
-    height, width = round_up(rows, SCALE_TILE_ROWS), data.shape[1]
-    if data.shape[0] < height or width < cols or width % SCALE_TILE_BLOCKS:
+    height, width = round_up(rows, SCALE_TILE_ROWS), data.shape[-1]
+    if data.shape[-2] < height or width < cols or width % SCALE_TILE_BLOCKS:
         raise ArgumentError(
             f"s has shape {tuple(s.shape)}; {rows} x {cols} shuffled scales take at least "
             f"{height} rows of {round_up(cols, SCALE_TILE_BLOCKS)} bytes, in multiples of 8"
         )
-    groups = ceil_div(rows, SCALE_TILE_ROWS)
-    tiles = data[:height].reshape(groups, width // SCALE_TILE_BLOCKS, 4, 16, 2, 2)
-    padded = tiles.permute(0, 5, 3, 1, 4, 2).reshape(height, width)
-    return padded[:rows, :cols].contiguous().view(s.dtype)
+    data = data[..., :height, :]
+    groups = math.prod(data.shape[:-2]) * ceil_div(rows, SCALE_TILE_ROWS)
+    tiles = data.reshape(groups, width // SCALE_TILE_BLOCKS, 4, 16, 2, 2)
+    padded = tiles.permute(0, 5, 3, 1, 4, 2).reshape(data.shape)
+    return padded[..., :rows, :cols].contiguous().view(s.dtype)
 
 
 def _weight_tiles(w: torch.Tensor) -> tuple[torch.Tensor, int, int]:
@@ -70,15 +75,15 @@ def _weight_tiles(w: torch.Tensor) -> tuple[torch.Tensor, int, int]:
     if data.dim() < 2 or data.shape[-2] % WEIGHT_TILE_ROWS or data.shape[-1] % BLOCK_BYTES:
         raise ArgumentError(
             f"w has shape {tuple(w.shape)}; pass [N, K / 2] with N a multiple of 16 and K of 32. "
-            "Pad it with zeros, or use f4gemm.Linear, which does"
+            "Pad it with zeros, or use f4gemm.pack or Linear, which do"
         )
     return data, data.shape[:-1].numel() // WEIGHT_TILE_ROWS, data.shape[-1] // BLOCK_BYTES
 
 
-def _scale_matrix(s: torch.Tensor) -> torch.Tensor:
+def _scale_matrices(s: torch.Tensor) -> torch.Tensor:
     data = scale_bytes("s", s)
-    if data.dim() != 2:
-        raise ArgumentError(f"s has shape {tuple(s.shape)}; pass a matrix, [rows, K / 32]")
+    if data.dim() < 2:
+        raise ArgumentError(f"s has shape {tuple(s.shape)}; pass [..., rows, K / 32]")
     return data
 
 

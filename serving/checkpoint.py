@@ -15,6 +15,7 @@ from f4gemm.serving import folder, hugging_face, patterns, schemes
 from f4gemm.serving.convert import checked_model, install
 from f4gemm.serving.folder import Stored
 from f4gemm.serving.linear import Linear, float_weight, is_float_layer
+from f4gemm.serving.weights import usable_device
 
 _FLOATS = ("BF16", "F16", "F32", "F64")
 _CACHE_SCALE = re.compile(r"\.([qkv]_scale|prob_output_scale|[qkv]_proj\.output_scale)$")
@@ -45,7 +46,7 @@ def load_checkpoint(
             "(huggingface_hub.snapshot_download gives it for a model on the Hub)"
         )
     scheme = schemes.read(folder.read_json(source / folder.CONFIG))
-    target = None if device is None else _usable(device)
+    target = None if device is None else usable_device(device)
     with folder.opened(source) as stored:
         given = hugging_face.empty_model(source) if model is None else model
         model = checked_model(given)
@@ -256,10 +257,3 @@ def _folder(path: str | PathLike[str]) -> Path:
     if not isinstance(path, str | PathLike):
         raise ArgumentError(f"path is a {type(path).__name__}; pass a folder's path")
     return Path(path).expanduser()
-
-
-def _usable(device: torch.device | str) -> torch.device:
-    try:
-        return torch.empty(0, device=device).device
-    except (RuntimeError, AssertionError, TypeError) as fault:  # torch raises each of them
-        raise ArgumentError(f"device is {device!r}, which torch cannot use here: {fault}") from None

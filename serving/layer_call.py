@@ -1,4 +1,4 @@
-"""How a layer calls the GEMM on its shuffled weights, eagerly and in a compiled graph."""
+"""`linear`, and how layers call the GEMM on a packed weight, eagerly and in a compiled graph."""
 
 from functools import lru_cache
 
@@ -9,61 +9,124 @@ from f4gemm._errors import ArgumentError
 from f4gemm.launcher import calls, ops
 from f4gemm.launcher.options import Options
 from f4gemm.launcher.tracing import is_traced
-from f4gemm.plan.problems import Rounding
-from f4gemm.quant.checks import FLOAT_DTYPES, check_rounding
+from f4gemm.quant.checks import FLOAT_DTYPES, check_precision, check_rounding, check_tensor
+from f4gemm.quant.constants import BLOCK, Precision, Rounding
+from f4gemm.serving.weights import PackedWeight
 
 
-def options_by_dtype(
-    n: int, rounding: Rounding, batch_invariant: bool
-) -> dict[torch.dtype, Options]:
-    """A layer's options for each dtype of its input, which is also that of its output."""
-    check_rounding(rounding)
-    if not isinstance(batch_invariant, bool):
-        raise ArgumentError(f"batch_invariant is {batch_invariant!r}; pass True or False")
-    return {dtype: _options(dtype, n, rounding, batch_invariant) for dtype in FLOAT_DTYPES}
+def linear(
+    a: Tensor,
+    w: PackedWeight,
+    bias: Tensor | None = None,
+    *,
+    precision: Precision = "w4a4",
+    out: Tensor | None = None,
+    rounding: Rounding = "even",
+    kernel: str | None = None,
+) -> Tensor:
+    """`a @ W.T + bias` for float `a[..., K]` and a packed `w[N, K]`, in `a`'s dtype or into `out`.
+
+    `"w4a4"` quantizes `a` to MXFP4, with `rounding` as the rule for its scales. `"w4a8"` quantizes
+    it to MXFP8, and `"w4a16"` uses it as it is; these two take no other `rounding`.
+    """
+    traced = is_traced()
+    try:
+        n, k = w._shape
+        dtype = a.dtype if out is None else None
+        options = (_options if traced else _cached)(dtype, n, rounding, False, precision, kernel)
+        fits = a.shape[-1] == k
+    except (AttributeError, IndexError, TypeError, ValueError):
+        _options(None, 0, rounding, False, precision, kernel)  # raises if one of these is at fault
+        fits = False
+    if not fits:
+        raise mismatch("a", a, w)
+    if k % BLOCK:
+        a = torch.nn.functional.pad(check_tensor("a", a, FLOAT_DTYPES), (0, -k % BLOCK))
+    return (_record if traced else calls.gemm)(a, None, w._values, w._scales, bias, out, options)
 
 
 def multiply(
     x: Tensor, weight: Tensor, scale: Tensor, bias: Tensor | None, options: Options
 ) -> Tensor:
-    if not is_traced():
-        return calls.gemm(x, None, weight, scale, bias, None, options)
-    result: Tensor = torch.ops.f4gemm.linear(
-        x, weight, scale, bias, options.n, options.rounding, options.batch_invariant
-    )
-    return result
+    """For a layer, which holds a packed weight's two tensors where torch can move them."""
+    return (_record if is_traced() else calls.gemm)(x, None, weight, scale, bias, None, options)
 
 
-@lru_cache(maxsize=1024)
-def _options(dtype: torch.dtype, n: int, rounding: Rounding, batch_invariant: bool) -> Options:
-    return Options(
-        rounding,
-        out_dtype=dtype,
-        n=n,
-        batch_invariant=batch_invariant,
-        zero_padded=True,
-        names=("x", "x", "the layer's weight", "the layer's weight_scale"),
-    )
+def options_by_dtype(
+    n: int, rounding: Rounding, batch_invariant: bool, precision: Precision
+) -> dict[torch.dtype, Options]:
+    """A layer's options for each dtype of its input, which is also that of its output."""
+    return {each: _options(each, n, rounding, batch_invariant, precision) for each in FLOAT_DTYPES}
 
 
-def _linear(
-    x: Tensor,
-    weight: Tensor,
-    scale: Tensor,
-    bias: Tensor | None,
+def mismatch(name: str, a: object, w: object) -> ArgumentError:
+    """Why `a` cannot be multiplied by `w`."""
+    if not isinstance(w, PackedWeight):
+        return ArgumentError(
+            f"w is a {type(w).__name__}; make a PackedWeight with pack or its from_quantized"
+        )
+    if len(w.shape) != 2:
+        return ArgumentError(f"w is a stack of {w.shape[0]} experts' weights; linear takes one")
+    shape = list(check_tensor(name, a, FLOAT_DTYPES).shape)
+    return ArgumentError(f"{name} has shape {shape}; this weight takes [..., {w.shape[1]}]")
+
+
+def _options(
+    dtype: torch.dtype | None,
     n: int,
     rounding: Rounding,
     batch_invariant: bool,
-) -> Tensor:
-    return calls.gemm(
-        x, None, weight, scale, bias, None, _options(x.dtype, n, rounding, batch_invariant)
+    precision: Precision = "w4a4",
+    kernel: str | None = None,
+) -> Options:
+    check_rounding(rounding)
+    check_precision(precision)
+    if rounding != "even" and precision != "w4a4":
+        raise ArgumentError(
+            f"rounding is {rounding!r}, a rule for MXFP4 activations, but precision {precision!r} "
+            "has none; leave rounding at 'even'"
+        )
+    if not isinstance(batch_invariant, bool):
+        raise ArgumentError(f"batch_invariant is {batch_invariant!r}; pass True or False")
+    if not isinstance(kernel, str | None):
+        raise ArgumentError(f"kernel is {kernel!r}; pass a name that `f4gemm list` shows")
+    return Options(
+        rounding,
+        kernel,
+        out_dtype=dtype if dtype in FLOAT_DTYPES else None,  # so that the error names the input
+        n=n,
+        batch_invariant=batch_invariant,
+        zero_padded=True,
+        names=("a", "a", "the weight", "the weight's scale"),
+        precision=precision,
     )
 
 
-# f4gemm::gemm could do this, but each of its nine further arguments costs 0.5 µs a call.
+_cached = lru_cache(maxsize=1024)(_options)
+
+
+def _record(
+    a: Tensor,
+    _: None,
+    weight: Tensor,
+    scale: Tensor,
+    bias: Tensor | None,
+    out: Tensor | None,
+    options: Options,
+) -> Tensor:
+    if out is not None or options.kernel is not None:
+        return ops.gemm(a, None, weight, scale, bias, out, options)
+    settings = options.n, options.rounding, options.batch_invariant, options.precision
+    result: Tensor = torch.ops.f4gemm.linear(a, weight, scale, bias, *settings)
+    return result
+
+
+# f4gemm::gemm could do this, but each of its further arguments costs 0.5 µs a call.
 ops.register(
     "linear(Tensor x, Tensor weight, Tensor scale, Tensor? bias, SymInt n, str rounding, "
-    "bool batch_invariant) -> Tensor",
-    _linear,
+    'bool batch_invariant, str precision="w4a4") -> Tensor',
+    lambda x, weight, scale, bias, *settings: calls.gemm(
+        x, None, weight, scale, bias, None, _cached(x.dtype, *settings)
+    ),
     lambda x, weight, scale, bias, n, *_: x.new_empty((*x.shape[:-1], n)),
 )

@@ -1,34 +1,46 @@
 """`Linear`: an MXFP4 layer for inference."""
 
 from numbers import Integral
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import Tensor, nn
 
 from f4gemm._errors import ArgumentError
-from f4gemm.plan.problems import MAX_K, MAX_N, Rounding
-from f4gemm.quant import format
+from f4gemm.plan.problems import MAX_K, MAX_N
 from f4gemm.quant.checks import FLOAT_DTYPES, check_tensor
-from f4gemm.quant.constants import BLOCK, BLOCK_BYTES, ceil_div
+from f4gemm.quant.constants import BLOCK, BLOCK_BYTES, Precision, Rounding, ceil_div
 from f4gemm.serving import weights
-from f4gemm.serving.layer_call import multiply, options_by_dtype
+from f4gemm.serving.layer_call import mismatch, multiply, options_by_dtype
+from f4gemm.serving.weights import PackedWeight
+
+
+def _setting(name: str) -> Any:
+    """An attribute that lives in the layer's prebuilt options, and is checked when it is set."""
+
+    def assign(layer: "Linear", value: Any) -> None:
+        layer._options = options_by_dtype(layer.out_features, **layer._settings() | {name: value})
+
+    return property(lambda layer: getattr(layer._options[torch.bfloat16], name), assign)
 
 
 class Linear(nn.Module):
-    """`quantize(x) @ W.T + bias`, for `x[..., in_features]`. The result has the dtype of `x`.
+    """`linear(x, W, bias)` as a layer, for `x[..., in_features]`. The result has the dtype of `x`.
 
     A new layer is all zeros, ready for `load_state_dict`; `from_float` and `from_packed` make a
     filled one. It holds its weights once, shuffled. Its state dict is the checkpoint's layout:
     uint8 `weight[N, K / 2]` and `weight_scale[N, K / 32]`, unshuffled, and `bias[N]` if it has one.
 
-    `rounding` is the scale rule for `x`. With `batch_invariant`, a row's bits do not depend on the
-    rest of its batch.
+    `precision` and `rounding` say how `x` is quantized, as for `linear`. With `batch_invariant`,
+    a row's bits do not depend on the rest of its batch.
     """
 
     shuffled_weight: Tensor
     shuffled_scale: Tensor
     bias: Tensor | None
+    precision: Precision = _setting("precision")
+    rounding: Rounding = _setting("rounding")
+    batch_invariant: bool = _setting("batch_invariant")
 
     def __init__(
         self,
@@ -38,57 +50,81 @@ class Linear(nn.Module):
         device: torch.device | str | None = None,
         dtype: torch.dtype | None = None,
         *,
+        precision: Precision = "w4a4",
         rounding: Rounding = "even",
         batch_invariant: bool = False,
     ) -> None:
         super().__init__()
-        in_features = whole_number("in_features", in_features, 1, MAX_K)
-        out_features = whole_number("out_features", out_features, 1, MAX_N)
+        k = self.in_features = whole_number("in_features", in_features, 1, MAX_K)
+        n = self.out_features = whole_number("out_features", out_features, 1, MAX_N)
         if isinstance(bias, Tensor):
             raise ArgumentError("bias is a tensor; pass True or False, or use Linear.from_packed")
         if dtype not in (None, *FLOAT_DTYPES):
             raise ArgumentError(f"dtype is {dtype!r}; pass torch.bfloat16, float16 or float32")
-        self.in_features, self.out_features = in_features, out_features
-        self._options = options_by_dtype(out_features, rounding, batch_invariant)
-        shapes = weights.shuffled_shapes(out_features, ceil_div(in_features, BLOCK))
-        for name, shape in zip(("shuffled_weight", "shuffled_scale"), shapes, strict=True):
-            zeros = torch.zeros(shape, dtype=torch.uint8, device=device)
-            self.register_buffer(name, zeros, persistent=False)
-        self.register_buffer(
-            "bias", torch.zeros(out_features, dtype=dtype, device=device) if bias else None
-        )
+        self._options = options_by_dtype(n, rounding, batch_invariant, precision)
+        self._hold(weights.zeros(n, k, device))
+        self.register_buffer("bias", torch.zeros(n, dtype=dtype, device=device) if bias else None)
 
     @classmethod
     def from_float(
-        cls, linear: nn.Module, *, rounding: Rounding = "even", batch_invariant: bool = False
+        cls,
+        linear: nn.Module,
+        *,
+        precision: Precision = "w4a4",
+        rounding: Rounding = "even",
+        batch_invariant: bool = False,
     ) -> "Linear":
-        """Quantize an `nn.Linear`, or GPT-2's `Conv1D`, of any size. `linear` is left as it is."""
+        """Quantize an `nn.Linear`, or GPT-2's `Conv1D`, of any size. `linear` is left as it is.
+
+        `rounding` is the scale rule for the weights, and at `"w4a4"` also for the input.
+        """
         weight = float_weight("linear", linear)
         if weight.is_meta:
             raise ArgumentError("linear is on the meta device; load its weights first")
-        n, k = weight.shape
-        layer = cls(k, n, False, "meta", rounding=rounding, batch_invariant=batch_invariant)
-        if k % BLOCK:
-            weight = nn.functional.pad(weight, (0, -k % BLOCK))
-        layer._adopt(*format.quantize(weight, rounding), linear.bias)
-        return layer.train(linear.training)
+        return cls.from_packed(
+            weights.pack(weight, rounding=rounding),
+            bias=cast(Tensor | None, linear.bias),
+            precision=precision,
+            rounding=rounding if precision == "w4a4" else "even",
+            batch_invariant=batch_invariant,
+        ).train(linear.training)
 
     @classmethod
     def from_packed(
         cls,
-        weight: Tensor,
-        weight_scale: Tensor,
+        weight: Tensor | PackedWeight,
+        weight_scale: Tensor | None = None,
         bias: Tensor | None = None,
         *,
+        precision: Precision = "w4a4",
         rounding: Rounding = "even",
         batch_invariant: bool = False,
     ) -> "Linear":
-        """A layer with its own copy of unshuffled `weight[N, K / 2]`, `weight_scale[N, K / 32]`."""
-        weight, weight_scale = weights.checked(weight, weight_scale)
-        n, k = weight.shape[0], weight.shape[1] * 2
-        layer = cls(k, n, False, "meta", rounding=rounding, batch_invariant=batch_invariant)
-        layer._adopt(weight, weight_scale, bias)
+        """A layer with its own copy of unshuffled `weight[N, K / 2]`, `weight_scale[N, K / 32]`.
+
+        A `PackedWeight` comes without `weight_scale`, and the layer shares its memory.
+        """
+        if not isinstance(weight, PackedWeight):
+            weight = weights.shuffled(weight, weight_scale)
+        elif weight_scale is not None:
+            raise ArgumentError("weight_scale is given, but a PackedWeight has its own; use bias=")
+        if len(weight.shape) != 2:
+            raise ArgumentError(f"weight is a stack of {weight.shape[0]}; a Linear holds one")
+        n, k = weight.shape
+        layer = cls(k, n, False, "meta", precision=precision, batch_invariant=batch_invariant)
+        layer.rounding = rounding
+        layer._hold(weight)
+        if bias is not None:
+            if check_tensor("bias", bias, FLOAT_DTYPES).shape != (n,):
+                raise ArgumentError(f"bias has shape {list(bias.shape)}; it must be [{n}]")
+            layer.bias = bias.detach().to(weight.device, copy=True).contiguous()
         return layer
+
+    @property
+    def packed_weight(self) -> PackedWeight:
+        """The weight, for `linear` or to dequantize. It shares the layer's memory."""
+        shape = self.out_features, self.in_features
+        return PackedWeight(_values=self.shuffled_weight, _scales=self.shuffled_scale, _shape=shape)
 
     def forward(self, x: Tensor) -> Tensor:
         k = self.in_features
@@ -98,8 +134,7 @@ class Linear(nn.Module):
         except (AttributeError, KeyError, IndexError):
             fits = False
         if not fits:
-            shape = list(check_tensor("x", x, FLOAT_DTYPES).shape)
-            raise ArgumentError(f"x has shape {shape}; this layer takes [..., {k}]")
+            raise mismatch("x", x, self.packed_weight)
         if k % BLOCK:
             x = nn.functional.pad(x, (0, -k % BLOCK))
         held: dict[str, Any] = self._buffers  # as attributes they would cost 0.5 µs each
@@ -116,28 +151,11 @@ class Linear(nn.Module):
             )
         super().__setattr__(name, value)
 
-    @property
-    def rounding(self) -> Rounding:
-        return self._options[torch.bfloat16].rounding
-
-    @rounding.setter
-    def rounding(self, rounding: Rounding) -> None:
-        self._options = options_by_dtype(self.out_features, rounding, self.batch_invariant)
-
-    @property
-    def batch_invariant(self) -> bool:
-        return self._options[torch.bfloat16].batch_invariant
-
-    @batch_invariant.setter
-    def batch_invariant(self, batch_invariant: bool) -> None:
-        self._options = options_by_dtype(self.out_features, self.rounding, batch_invariant)
-
     def column_shard(self, rank: int, world_size: int) -> "Linear":
         """This rank's equal share of the outputs. Concatenate the ranks' results."""
         rows = _share("out_features", self.out_features, 1, rank, world_size)
-        weight, scale = self._plain()
         bias = None if self.bias is None else self.bias[rows]
-        return self._holding(self.in_features, weight[rows], scale[rows], bias)
+        return self._shard(rows, slice(0, self.in_features), bias)
 
     def row_shard(self, rank: int, world_size: int) -> "Linear":
         """This rank's equal share of the inputs, in whole blocks. Sum the ranks' results.
@@ -145,45 +163,36 @@ class Linear(nn.Module):
         Only rank 0 keeps the bias, so that the sum holds it once.
         """
         inputs = _share("in_features", self.in_features, BLOCK, rank, world_size)
-        first, last = inputs.start // BLOCK, ceil_div(inputs.stop, BLOCK)
-        weight, scale = self._plain()
-        return self._holding(
-            inputs.stop - inputs.start,
-            weight[:, first * BLOCK_BYTES : last * BLOCK_BYTES],
-            scale[:, first:last],
-            self.bias if rank == 0 else None,
-        )
+        return self._shard(slice(None), inputs, self.bias if rank == 0 else None)
 
     def extra_repr(self) -> str:
+        rule = f", rounding={self.rounding!r}" if self.precision == "w4a4" else ""
         mode = ", batch_invariant=True" if self.batch_invariant else ""
         return (
             f"in_features={self.in_features}, out_features={self.out_features}, "
-            f"bias={self.bias is not None}, format=mxfp4, rounding={self.rounding!r}{mode}"
+            f"bias={self.bias is not None}, format=mxfp4, precision={self.precision!r}{rule}{mode}"
         )
 
-    def _plain(self) -> tuple[Tensor, Tensor]:
-        return weights.unshuffled(self.shuffled_weight, self.shuffled_scale, self.out_features)
+    def _settings(self) -> dict[str, Any]:
+        return {name: getattr(self, name) for name in ("precision", "rounding", "batch_invariant")}
 
-    def _holding(self, k: int, weight: Tensor, scale: Tensor, bias: Tensor | None) -> "Linear":
-        layer = Linear(k, len(weight), False, "meta", rounding=self.rounding)
-        layer.batch_invariant = self.batch_invariant
-        layer._adopt(weight, scale, bias)
-        return layer.train(self.training)
+    def _hold(self, weight: PackedWeight) -> None:
+        """As buffers, so that torch moves, copies and exports them with the layer."""
+        self.register_buffer("shuffled_weight", weight._values, persistent=False)
+        self.register_buffer("shuffled_scale", weight._scales, persistent=False)
 
-    def _adopt(self, weight: Tensor, scale: Tensor, bias: object) -> None:
-        if bias is not None:
-            bias = check_tensor("bias", bias, FLOAT_DTYPES)
-            if bias.shape != (self.out_features,):
-                raise ArgumentError(
-                    f"bias has shape {list(bias.shape)}; it must be [{self.out_features}]"
-                )
-            self.bias = bias.detach().to(weight.device, copy=True).contiguous()
-        self.shuffled_weight, self.shuffled_scale = weights.shuffled(weight, scale)
+    def _shard(self, rows: slice, inputs: slice, bias: Tensor | None) -> "Linear":
+        first, last = inputs.start // BLOCK, ceil_div(inputs.stop, BLOCK)
+        packed, scales = self.packed_weight.unpack()
+        packed = packed[rows, first * BLOCK_BYTES : last * BLOCK_BYTES]
+        weight = weights.shuffled(packed, scales[rows, first:last], inputs.stop - inputs.start)
+        return Linear.from_packed(weight, bias=bias, **self._settings()).train(self.training)
 
     def _save_to_state_dict(
         self, destination: dict[str, Any], prefix: str, keep_vars: bool
     ) -> None:
-        destination[prefix + "weight"], destination[prefix + "weight_scale"] = self._plain()
+        packed, scales = self.packed_weight.unpack()
+        destination.update({prefix + "weight": packed, prefix + "weight_scale": scales})
         super()._save_to_state_dict(destination, prefix, keep_vars)
 
     def _load_from_state_dict(
@@ -214,23 +223,22 @@ class Linear(nn.Module):
         elif not missing:
             assign = local_metadata.get("assign_to_params_buffers", False)
             try:
-                self._load(*weights.checked(*(state_dict[key] for key in keys)), assign)
+                self._load(state_dict[keys[0]], state_dict[keys[1]], assign)
             except ArgumentError as fault:
                 error_msgs.append(f"{prefix}{fault}")
 
-    def _load(self, weight: Tensor, scale: Tensor, assign: bool) -> None:
-        expected = [self.out_features, self.shuffled_weight.shape[1]]
-        if list(weight.shape) != expected:
-            raise ArgumentError(f"weight has shape {list(weight.shape)}; pass {expected}")
-        if assign:
-            self._adopt(weight, scale, None)
-            return
-        if (device := self.shuffled_weight.device).type == "meta" and not weight.is_meta:
+    def _load(self, packed: Tensor, scales: Tensor, assign: bool) -> None:
+        held = self.packed_weight
+        if not assign and held.device.type == "meta" and not getattr(packed, "is_meta", True):
             raise ArgumentError("weight cannot be copied to the meta device; pass assign=True")
-        # In place, so that captured graphs see the new weights.
-        weight, scale = weights.shuffled(weight.to(device), scale.to(device))
-        self.shuffled_weight.copy_(weight)
-        self.shuffled_scale.copy_(scale)
+        weight = weights.shuffled(packed, scales, device=None if assign else held.device)
+        if list(packed.shape) != (expected := [self.out_features, held._values.shape[1]]):
+            raise ArgumentError(f"weight has shape {list(packed.shape)}; pass {expected}")
+        if assign:
+            self._hold(weight)
+        else:  # in place, so that captured graphs see the new weights
+            held._values.copy_(weight._values)
+            held._scales.copy_(weight._scales)
 
 
 def is_float_layer(module: object) -> bool:

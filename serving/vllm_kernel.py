@@ -54,9 +54,9 @@ class F4gemmLinearKernel(MxFp4LinearKernel):  # type: ignore[misc]
         return True
 
     def process_weights_after_loading(self, layer: Any) -> None:
-        plain = weights.checked(layer.weight.data, layer.weight_scale.data)
-        options = options_by_dtype(len(plain[0]), "even", bool(envs.VLLM_BATCH_INVARIANT))
-        weight, scale = weights.shuffled(*plain)
+        packed = weights.shuffled(layer.weight.data, layer.weight_scale.data)
+        options = options_by_dtype(packed.shape[0], "even", bool(envs.VLLM_BATCH_INVARIANT), "w4a4")
+        weight, scale = packed._values, packed._scales
         replace_parameter(layer, "weight", weight)
         replace_parameter(layer, "weight_scale", scale)
         layer.f4gemm_options = options

@@ -1,59 +1,150 @@
-"""A layer's weights between the checkpoint's layout and the one that the kernels read."""
+"""`PackedWeight`: MXFP4 weights in the layout that the kernels read."""
+
+from dataclasses import dataclass, replace
 
 import torch
 from torch import Tensor
+from torch.nn.functional import pad
+from torch.utils._pytree import register_dataclass
 
 from f4gemm._errors import ArgumentError
-from f4gemm.quant import layouts
-from f4gemm.quant.checks import packed_bytes, scale_bytes
+from f4gemm.quant import format, layouts
+from f4gemm.quant.checks import FLOAT_DTYPES, check_tensor, packed_bytes, scale_bytes
 from f4gemm.quant.constants import (
+    BLOCK,
     BLOCK_BYTES,
     SCALE_TILE_BLOCKS,
     SCALE_TILE_ROWS,
     WEIGHT_TILE_ROWS,
+    Rounding,
+    ceil_div,
     round_up,
 )
 
 
-def checked(weight: object, weight_scale: object) -> tuple[Tensor, Tensor]:
-    """uint8 views of an unshuffled `weight[N, K / 2]` and its `weight_scale[N, K / 32]`."""
-    weight, scale = packed_bytes("weight", weight), scale_bytes("weight_scale", weight_scale)
-    if weight.dim() != 2 or weight.numel() == 0 or weight.shape[1] % BLOCK_BYTES:
-        raise ArgumentError(
-            f"weight has shape {list(weight.shape)}; pass [N, K / 2] with K a multiple of 32"
-        )
-    expected = [weight.shape[0], weight.shape[1] // BLOCK_BYTES]
-    if list(scale.shape) != expected:
-        raise ArgumentError(
-            f"weight_scale has shape {list(scale.shape)}; a weight of {list(weight.shape)} takes "
-            f"{expected}, neither shuffled nor padded"
-        )
-    if scale.device != weight.device:
-        raise ArgumentError(
-            f"weight is on {weight.device} and weight_scale on {scale.device}; "
-            "move them to one device"
-        )
-    return weight, scale
+@dataclass(frozen=True, kw_only=True, eq=False, repr=False)
+class PackedWeight:
+    """An MXFP4 weight `[N, K]`, or a stack of them `[E, N, K]`, ready for any GPU and precision.
+
+    `pack` makes one from floats, and `PackedWeight.from_quantized` from a checkpoint's tensors.
+    """
+
+    __module__ = "f4gemm"  # the name in saved files, which must outlive this file's
+
+    # Both are shuffled, and padded with zeros to whole tiles and no further.
+    _values: Tensor
+    _scales: Tensor
+    _shape: tuple[int, ...]
+
+    @classmethod
+    def from_quantized(cls, packed: Tensor, scales: Tensor) -> "PackedWeight":
+        """A copy of unshuffled `packed[..., N, K / 2]` and `scales[..., N, K / 32]`."""
+        return shuffled(packed, scales, names=("packed", "scales"))
+
+    @property
+    def shape(self) -> torch.Size:
+        """That of the float weight, without padding."""
+        return torch.Size(self._shape)
+
+    @property
+    def device(self) -> torch.device:
+        return self._values.device
+
+    @property
+    def nbytes(self) -> int:
+        """The memory that it holds, padding included."""
+        return self._values.nbytes + self._scales.nbytes
+
+    def to(self, device: torch.device | str) -> "PackedWeight":
+        """The weight on `device`. As with a tensor, nothing is copied if it is already there."""
+        device = usable_device(device)
+        return replace(self, _values=self._values.to(device), _scales=self._scales.to(device))
+
+    def unpack(self) -> tuple[Tensor, Tensor]:
+        """Unshuffled copies of the values and scales, with K padded to whole blocks."""
+        n, k = self._shape[-2:]
+        packed = _first_rows(layouts.unshuffle_weight(self._values), n)
+        return packed, layouts.unshuffle_scales(self._scales, n, ceil_div(k, BLOCK)).clone()
+
+    def dequantize(self, dtype: torch.dtype = torch.float32) -> Tensor:
+        """The values, as a float tensor of this weight's shape."""
+        return format.dequantize(*self.unpack(), dtype)[..., : self._shape[-1]].contiguous()
+
+    def __repr__(self) -> str:
+        return f"PackedWeight(shape={list(self._shape)}, device='{self.device}')"
 
 
-def shuffled_shapes(n: int, blocks: int) -> tuple[tuple[int, int], tuple[int, int]]:
-    return (
-        (round_up(n, WEIGHT_TILE_ROWS), blocks * BLOCK_BYTES),
-        (round_up(n, SCALE_TILE_ROWS), round_up(blocks, SCALE_TILE_BLOCKS)),
+register_dataclass(PackedWeight, serialized_type_name="f4gemm.PackedWeight")  # for torch.export
+torch.serialization.add_safe_globals([PackedWeight])
+
+
+def pack(weight: Tensor, *, rounding: Rounding = "even") -> PackedWeight:
+    """Quantize a float `weight[N, K]`, or a stack `weight[E, N, K]`, of any N and K."""
+    if check_tensor("weight", weight, FLOAT_DTYPES).dim() not in (2, 3) or weight.numel() == 0:
+        raise ArgumentError(
+            f"weight has shape {list(weight.shape)}; pass [N, K] or [E, N, K], none of them 0"
+        )
+    k = weight.shape[-1]
+    whole_blocks = pad(weight.detach(), (0, -k % BLOCK)) if k % BLOCK else weight
+    return shuffled(*format.quantize(whole_blocks, rounding), k)
+
+
+def zeros(n: int, k: int, device: torch.device | str | None) -> PackedWeight:
+    blocks = ceil_div(k, BLOCK)
+    values = round_up(n, WEIGHT_TILE_ROWS), blocks * BLOCK_BYTES
+    scales = round_up(n, SCALE_TILE_ROWS), round_up(blocks, SCALE_TILE_BLOCKS)
+    return PackedWeight(
+        _values=torch.zeros(values, dtype=torch.uint8, device=device),
+        _scales=torch.zeros(scales, dtype=torch.uint8, device=device),
+        _shape=(n, k),
     )
 
 
-def shuffled(weight: Tensor, scale: Tensor) -> tuple[Tensor, Tensor]:
-    """Copies in the kernels' layout, padded with zeros to whole tiles and no further."""
-    n, blocks = scale.shape
-    (rows, _), (scale_rows, _) = shuffled_shapes(n, blocks)
-    if rows > n:
-        weight = torch.nn.functional.pad(weight, (0, 0, 0, rows - n))
-    return layouts.shuffle_weight(weight), layouts.shuffle_scales(scale)[:scale_rows].clone()
+def shuffled(
+    packed: object,
+    scales: object,
+    k: int | None = None,
+    names: tuple[str, str] = ("weight", "weight_scale"),
+    device: torch.device | None = None,
+) -> PackedWeight:
+    """From a checkpoint's layout. `k` is the true width, if that is not whole blocks."""
+    name, scale_name = names
+    packed, scales = packed_bytes(name, packed), scale_bytes(scale_name, scales)
+    if packed.dim() not in (2, 3) or packed.numel() == 0 or packed.shape[-1] % BLOCK_BYTES:
+        raise ArgumentError(
+            f"{name} has shape {list(packed.shape)}; pass [N, K / 2] with K a multiple of 32"
+        )
+    *experts, n, row_bytes = packed.shape
+    if list(scales.shape) != (expected := [*experts, n, row_bytes // BLOCK_BYTES]):
+        raise ArgumentError(
+            f"{scale_name} has shape {list(scales.shape)}; a weight of {list(packed.shape)} takes "
+            f"{expected}, neither shuffled nor padded"
+        )
+    if scales.device != packed.device:
+        raise ArgumentError(
+            f"{name} is on {packed.device} and {scale_name} on {scales.device}; "
+            "move them to one device"
+        )
+    packed, scales = packed.to(device), scales.to(device)  # first, since a GPU shuffles faster
+    if n % WEIGHT_TILE_ROWS:
+        packed = pad(packed, (0, 0, 0, -n % WEIGHT_TILE_ROWS))
+    return PackedWeight(
+        _values=layouts.shuffle_weight(packed),
+        _scales=_first_rows(layouts.shuffle_scales(scales), round_up(n, SCALE_TILE_ROWS)),
+        _shape=(*experts, n, k or row_bytes * 2),
+    )
 
 
-def unshuffled(weight: Tensor, scale: Tensor, n: int) -> tuple[Tensor, Tensor]:
-    """The inverse of `shuffled`. Each result owns exactly its bytes, as a saved tensor should."""
-    plain = layouts.unshuffle_weight(weight)
-    scale = layouts.unshuffle_scales(scale, n, weight.shape[1] // BLOCK_BYTES)
-    return plain if n == len(plain) else plain[:n].clone(), scale.clone()
+def usable_device(device: torch.device | str) -> torch.device:
+    try:
+        return torch.empty(0, device=torch.device(device)).device
+    except (RuntimeError, AssertionError, TypeError) as fault:  # torch raises each of them
+        reason = str(fault).partition("\n")[0]
+        raise ArgumentError(f"device is {device!r}, which torch cannot use: {reason}") from None
+
+
+def _first_rows(matrices: Tensor, count: int) -> Tensor:
+    """Never a view of more, which would hold the rest in memory and in a saved file."""
+    if count == matrices.shape[-2]:
+        return matrices
+    return matrices[..., :count, :].clone(memory_format=torch.contiguous_format)

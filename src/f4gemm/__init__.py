@@ -19,8 +19,10 @@ if TYPE_CHECKING:
     )
     from f4gemm.serving.checkpoint import load_checkpoint, save_checkpoint
     from f4gemm.serving.convert import quantize_model
+    from f4gemm.serving.layer_call import linear
     from f4gemm.serving.linear import Linear
     from f4gemm.serving.warmup import warmup
+    from f4gemm.serving.weights import PackedWeight, pack
 
 __all__ = [
     "ArgumentError",
@@ -29,12 +31,15 @@ __all__ = [
     "LaunchError",
     "Linear",
     "MissingDependencyError",
+    "PackedWeight",
     "aiter",
     "dequantize",
     "explain",
     "gemm_a4w4",
     "gemm_a4w4_asm",
+    "linear",
     "load_checkpoint",
+    "pack",
     "quant_gemm",
     "quantize",
     "quantize_model",
@@ -50,11 +55,14 @@ __all__ = [
 # Imported on first use, so that the CLI, the tables and the emulator start without torch.
 _MODULE_OF = {
     "Linear": "serving.linear",
+    "PackedWeight": "serving.weights",
     "dequantize": "quant.format",
     "explain": "launcher.explanation",
     "gemm_a4w4": "launcher.api",
     "gemm_a4w4_asm": "launcher.api",
+    "linear": "serving.layer_call",
     "load_checkpoint": "serving.checkpoint",
+    "pack": "serving.weights",
     "quant_gemm": "launcher.api",
     "quantize": "launcher.api",
     "quantize_model": "serving.convert",

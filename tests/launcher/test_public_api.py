@@ -28,9 +28,11 @@ FUNCTIONS = {
     "use_backend": "(name)",
     "explain": "(m, n, k, *, op='quant_gemm', arch='gfx950', tables=None)",
     "Linear": (
-        "(in_features, out_features, bias=True, device=None, dtype=None, *, rounding='even', "
-        "batch_invariant=False)"
+        "(in_features, out_features, bias=True, device=None, dtype=None, *, precision='w4a4', "
+        "rounding='even', batch_invariant=False)"
     ),
+    "pack": "(weight, *, rounding='even')",
+    "linear": "(a, w, bias=None, *, precision='w4a4', out=None, rounding='even', kernel=None)",
     "quantize_model": "(model, exclude=None, *, rounding='even', batch_invariant=False)",
     "load_checkpoint": (
         "(path, model=None, *, device=None, allow_weight_only=False, batch_invariant=False)"
@@ -42,7 +44,7 @@ ERRORS = {"Error", "ArgumentError", "LaunchError", "MissingDependencyError", "F4
 
 
 def test_the_public_names():
-    assert set(f4gemm.__all__) == {*FUNCTIONS, *ERRORS, "aiter"}
+    assert set(f4gemm.__all__) == {*FUNCTIONS, *ERRORS, "PackedWeight", "aiter"}
     assert set(f4gemm.__all__) <= set(dir(f4gemm))
     for name in f4gemm.__all__:
         assert getattr(f4gemm, name).__doc__, name

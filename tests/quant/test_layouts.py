@@ -45,6 +45,11 @@ def test_scale_bytes(rows, cols):
 def test_each_expert_is_shuffled_alone():
     w = random_bytes(3, 32, 48)
     assert torch.equal(shuffle_weight(w), torch.stack([shuffle_weight(each) for each in w]))
+    assert torch.equal(unshuffle_weight(shuffle_weight(w)), w)
+    s = random_bytes(3, 33, 9)
+    assert torch.equal(shuffle_scales(s), torch.stack([shuffle_scales(each) for each in s]))
+    assert torch.equal(unshuffle_scales(shuffle_scales(s), 33, 9), s)
+    assert torch.equal(unshuffle_scales(shuffle_scales(s)[:, :64], 33, 9), s)
 
 
 def test_strided_input_and_torchs_own_dtypes():
@@ -65,7 +70,7 @@ def test_strided_input_and_torchs_own_dtypes():
         (lambda: shuffle_weight(random_bytes(256)), r"w has shape \(256,\)"),
         (lambda: shuffle_weight(torch.zeros(16, 16)), "w has dtype torch.float32"),
         (lambda: shuffle_weight(random_bytes(32, 16), (32, 16)), r"layout is \(32, 16\)"),
-        (lambda: shuffle_scales(random_bytes(2, 3, 4)), r"s has shape \(2, 3, 4\)"),
+        (lambda: shuffle_scales(random_bytes(4)), r"s has shape \(4,\)"),
         (lambda: unshuffle_scales(random_bytes(32, 8), 33, 8), "at least 64 rows of 8 bytes"),
         (lambda: unshuffle_scales(random_bytes(32, 10), 32, 10), "32 rows of 16 bytes"),
         (lambda: unshuffle_scales(random_bytes(32, 8), -1, 8), "rows is -1"),

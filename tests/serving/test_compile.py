@@ -1,5 +1,7 @@
 """The operators, and the public calls under torch.compile and torch.export."""
 
+import itertools
+
 import pytest
 import torch
 from torch import nn
@@ -41,6 +43,7 @@ def test_opcheck(device):
     weights = case.b, case.b_scale
     for operator, arguments in [
         (op.linear, (case.a, *weights, case.bias, N, "even", False)),
+        (op.linear, (case.a, *weights, None, N, "even", True, "w4a4")),
         (op.gemm, (*floats, *weights, case.bias)),
         (op.gemm, (*packed, *weights, None)),
         (op.gemm_into, (*floats, *weights, case.bias, case.out().zero_())),
@@ -167,6 +170,57 @@ def test_export():
     model, rows = mlp("cpu"), torch.export.Dim("rows")
     program = torch.export.export(model, (randn(5, K),), dynamic_shapes=[{0: rows}])
     assert torch.equal(program.module()(randn(40, K)), model(randn(40, K)))
+
+
+class Holder(nn.Module):
+    """Multiplies by the weight that it is given, or else by its own."""
+
+    def __init__(self, w=None):
+        super().__init__()
+        self.w = w
+
+    def forward(self, x, w=None):
+        return f4gemm.linear(x, w or self.w)
+
+
+@devices
+@pytest.mark.parametrize(("n", "k"), [(N, K), (25, 50)])
+def test_linear_compiles_whole_and_once(device, n, k):
+    first, second = (f4gemm.pack(randn(n, k, seed=seed, device=device)) for seed in (1, 2))
+    bias = randn(n, device=device)
+
+    def into(x):
+        out = x.new_empty(len(x), n, dtype=torch.float32)
+        return f4gemm.linear(x, first, bias, out=out, rounding="up")
+
+    for call, arguments in (
+        (f4gemm.linear, [[first], [second]]),
+        (Holder(first), [[]]),
+        (into, [[]]),
+    ):
+        fast = compiled(call, dynamic=True)
+        for m, rest in itertools.product(SIZES, arguments):
+            x = randn(m, k, seed=m, device=device)
+            assert torch.equal(fast(x, *rest), call(x, *rest))
+
+
+@pytest.mark.parametrize("strict", [False, True])
+@pytest.mark.parametrize("as_argument", [False, True])
+def test_linear_exports_and_the_program_can_be_saved(as_argument, strict, tmp_path):
+    w, other = (f4gemm.pack(randn(25, 50, seed=seed)) for seed in (1, 2))
+    model, x, shapes = (
+        Holder(None if as_argument else w),
+        randn(5, 50),
+        torch.export.ShapesCollection(),
+    )
+    shapes[x] = {0: torch.export.Dim("rows")}
+    inputs = (x, w) if as_argument else (x,)
+    program = torch.export.export(model, inputs, dynamic_shapes=shapes, strict=strict)
+    torch.export.save(program, tmp_path / "program.pt2")
+    inputs = (randn(40, 50), other)[: len(inputs)]
+    assert torch.equal(
+        torch.export.load(tmp_path / "program.pt2").module()(*inputs), model(*inputs)
+    )
 
 
 def test_a_name_first_used_inside_a_compiled_function(monkeypatch):

@@ -135,6 +135,16 @@ def test_a_graph_sees_weights_loaded_after_its_capture(gpu):
     assert_rounded(result, expected(x, newer.weight, newer.bias))
 
 
+def test_linear_replays_in_a_graph(gpu):
+    weight, x = randn(N, K, seed=1), randn(7, K, device=gpu.device)
+    w = f4gemm.pack(weight).to(gpu.device)
+    f4gemm.linear(x, w)
+    replay, result = gpu.capture(lambda: f4gemm.linear(x, w))
+    x.copy_(randn(7, K, seed=2))
+    replay()
+    assert_rounded(result, expected(x, weight))
+
+
 def test_threads_on_their_own_streams_do_not_disturb_each_other(gpu):
     model, _ = two_layers(gpu.device)
     threads, rounds = (8, 200) if gpu.device == "cuda" else (3, 1)

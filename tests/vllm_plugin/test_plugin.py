@@ -181,7 +181,7 @@ def load(start, monkeypatch):
             return_bias=False,
             disable_tp=True,
         )
-        packed, scales = f4gemm.Linear.from_float(linear)._plain()
+        packed, scales = f4gemm.pack(linear.weight).unpack()
         stored = {"weight_scale": scales, "bias": linear.bias}
         for name, tensor in layer.named_parameters():
             tensor.weight_loader(tensor, stored.get(name, packed).detach())
