@@ -5,6 +5,8 @@ from typing import Annotated
 
 import typer
 
+from f4gemm.quant import constants
+
 
 class Arch(str, Enum):
     gfx950 = "gfx950"
@@ -16,12 +18,22 @@ class Operation(str, Enum):
     gemm = "gemm"
 
 
+class Precision(str, Enum):
+    w4a4 = "w4a4"
+    w4a8 = "w4a8"
+    w4a16 = "w4a16"
+
+
 class Backend(str, Enum):
     auto = "auto"
     hip = "hip"
     cuda = "cuda"
     emulator = "emulator"
     reference = "reference"
+
+
+def precisions(given: list[Precision] | None) -> list[constants.Precision]:
+    return list(dict.fromkeys(each.value for each in given or ()))
 
 
 M_OPTION = typer.Option("-m", min=1, help="Rows of A: tokens.")

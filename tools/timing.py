@@ -1,7 +1,8 @@
 """GPU time of a call with cold weights, as `bench` and `tune` both take it.
 
 A graph holds many calls, each on its own copy of the weights, so that no call finds its weights in
-a cache and no host time is counted. The figure is the median replay, divided by the calls.
+a cache and no host time is counted. The figure is the median replay, divided by the calls. Calls
+are chained: a kernel writes A before each, as a norm does in a model.
 """
 
 import functools
@@ -29,6 +30,20 @@ def copies_of(tensor: torch.Tensor, count: int) -> tuple[torch.Tensor, ...]:
     pool = tensor.new_empty(count, round_up(size, 512))
     pool[:, :size] = tensor.reshape(-1)
     return tuple(row[:size].view(tensor.shape) for row in pool)
+
+
+def chained(call: Callable[[int], object], a: torch.Tensor) -> Callable[[int], object]:
+    """`call` behind a kernel that writes `a`, with the values that it has now.
+
+    Back to back, dependent launch would hide each call's start behind the one before.
+    """
+    source = torch.neg(a)
+
+    def write_then_call(copy: int) -> object:
+        torch.neg(source, out=a)
+        return call(copy)
+
+    return write_then_call
 
 
 def graph_us(

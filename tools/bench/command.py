@@ -1,20 +1,25 @@
-"""`f4gemm bench`: time `quant_gemm` on this GPU, beside the floor and the installed peers."""
+"""`f4gemm bench`: time f4gemm on this GPU, beside the floor and the installed peers."""
 
 import dataclasses
 import importlib.util
 from pathlib import Path
-from typing import Annotated
+from typing import TYPE_CHECKING, Annotated
 
 import typer
 
 from f4gemm._errors import ArgumentError, LaunchError, MissingDependencyError
 from f4gemm._files import check_writable, replacing
 from f4gemm.plan.problems import MAX_K, MAX_M, MAX_N
-from f4gemm.tools import output
+from f4gemm.tools import options, output
 from f4gemm.tools.bench import report
 from f4gemm.tools.bench.report import Result
 from f4gemm.tools.bench.shapes import SETS, Shape
 from f4gemm.tools.options import K_OPTION, M_OPTION, N_OPTION, Json
+
+if TYPE_CHECKING:
+    import torch
+
+    from f4gemm.tools.bench.measure import Method
 
 _DEFAULT_SETS = ("task", "decode", "prefill")
 _PLOT_FORMATS = (".png", ".svg", ".pdf")
@@ -31,6 +36,16 @@ def command(
     m: Annotated[int | None, M_OPTION] = None,
     n: Annotated[int | None, N_OPTION] = None,
     k: Annotated[int | None, K_OPTION] = None,
+    precision: Annotated[
+        list[options.Precision] | None,
+        typer.Option(help="Repeatable; all share the peers' times. Default: w4a4."),
+    ] = None,
+    back_to_back: Annotated[
+        bool, typer.Option("--back-to-back", help="Let no kernel write A between the calls.")
+    ] = False,
+    host_time: Annotated[
+        bool, typer.Option("--host-time", help="Measure host time while M changes at random.")
+    ] = False,
     tuned: Annotated[
         bool, typer.Option("--tuned", help="Also find and time the fastest candidate kernel.")
     ] = False,
@@ -41,32 +56,55 @@ def command(
     plot: Annotated[Path | None, typer.Option(help="Write a plot: .png, .svg or .pdf.")] = None,
     json: Json = False,
 ) -> None:
-    """Time quant_gemm with cold weights, beside bf16 and Humming if installed. Checks each result.
+    """Time f4gemm with cold weights, beside bf16 and Humming if installed. Checks each result.
 
-    Give named sets, one shape with -m -n -k, or both.
+    A kernel writes A before each call, as in a model. Give named sets, one shape with -m -n -k,
+    --host-time, or any of these together.
     """
     shapes = _shapes(sets or [], m, n, k)
+    if not shapes and not host_time:
+        shapes = _shapes(list(_DEFAULT_SETS), m, n, k)
+    if not shapes and (tuned or back_to_back or plot):
+        raise ArgumentError("--tuned, --back-to-back and --plot need a set or a shape")
     _check_outputs(save, plot)
-    results, machine = _run(shapes, cold_mib << 20, tuned)
-    document = machine | {
+    import torch
+
+    from f4gemm.tools.bench.host import changing_m_us
+    from f4gemm.tools.bench.measure import Method
+    from f4gemm.tools.bench.peers import installed_peers
+
+    device, card = _gpu()
+    precisions = options.precisions(precision) or ["w4a4"]
+    method = Method(device, precisions, installed_peers(), cold_mib << 20, tuned, not back_to_back)
+    host_us = {each: changing_m_us(device, each) for each in precisions if host_time}
+    results = _run(shapes, method)
+    document = {
+        "card": card,
+        "torch": torch.__version__,
+        "method": "back to back" if back_to_back else "chained",
         "cold_mib": cold_mib,
         "summary": report.summary(results),
         "results": [dataclasses.asdict(result) for result in results],
+        "host_time": host_us,
     }
     if json:
         output.print_json(document)
     else:
-        output.say(f"{machine['card']}, torch {machine['torch']}")
-        report.print_results(results)
+        output.say(f"{card}, torch {torch.__version__}, {document['method']}")
+        if results:
+            report.print_results(results)
+        if host_us:
+            report.print_host_times(host_us)
     if save:
         with replacing(save) as file:
             file.write(output.json_text(document).encode())
     if plot:
         with replacing(plot) as file:
-            file.write(report.plot(results, str(machine["card"]), plot.suffix[1:].lower()))
+            file.write(report.plot(results, card, plot.suffix[1:].lower()))
     for result in results:
         for name in result.wrong:
-            output.note(f"error: {name} is off by {result.error[name]:.2e} at {result.shape}")
+            place = f"{result.shape}, {result.precision}"
+            output.note(f"error: {name} is off by {result.error[name]:.2e} at {place}")
     if any(result.wrong for result in results):
         raise typer.Exit(1)
 
@@ -77,7 +115,7 @@ def _shapes(
     if unknown := [name for name in sets if name not in (*SETS, "all")]:
         raise ArgumentError(f"there is no set {unknown[0]!r}; pass {', '.join(SETS)} or all")
     if (m, n, k) == (None, None, None):
-        given, sets = [], sets or list(_DEFAULT_SETS)
+        given = []
     elif m is None or n is None or k is None:
         raise ArgumentError("a shape needs all of -m, -n and -k")
     elif n % 16 or k % 32 or m > MAX_M or n > MAX_N or k > MAX_K:
@@ -102,26 +140,32 @@ def _check_outputs(save: Path | None, plot: Path | None) -> None:
         check_writable(path)
 
 
-def _run(
-    shapes: list[tuple[str, Shape]], cold_bytes: int, tuned: bool
-) -> tuple[list[Result], dict[str, object]]:
+def _gpu() -> tuple["torch.device", str]:
     import torch
 
     from f4gemm.launcher.backends import driver_for
-    from f4gemm.tools.bench.measure import measure
-    from f4gemm.tools.bench.peers import installed_peers
 
     if not torch.cuda.is_available() or driver_for(torch.empty(0, device="cuda").device) is None:
         raise LaunchError(
             "bench needs a Hopper or gfx950 GPU and its backend, since the emulator's time says "
             "nothing; `f4gemm launch` checks a result without one"
         )
-    peers, results = installed_peers(), []
-    for number, (group, shape) in enumerate(shapes, start=1):
-        output.note(f"[{number}/{len(shapes)}] {group} {shape}")
-        try:
-            results.append(measure(group, shape, peers, cold_bytes, tuned))
-        except torch.OutOfMemoryError as error:
-            raise LaunchError(f"{shape} does not fit on the GPU; lower --cold-mib") from error
-        torch.cuda.empty_cache()  # each graph leaves a pool of its own behind
-    return results, {"card": torch.cuda.get_device_name(), "torch": torch.__version__}
+    return torch.device("cuda", torch.cuda.current_device()), torch.cuda.get_device_name()
+
+
+def _run(shapes: list[tuple[str, Shape]], method: "Method") -> list[Result]:
+    import torch
+
+    from f4gemm.tools.bench.measure import compile_ahead, measure
+
+    results, doing = [], "compiling"
+    try:
+        output.note(doing)
+        compile_ahead([shape for _, shape in shapes], method)
+        for number, (group, shape) in enumerate(shapes, start=1):
+            torch.cuda.empty_cache()  # each graph leaves a pool of its own behind
+            output.note(doing := f"[{number}/{len(shapes)}] {group} {shape}")
+            results += measure(group, shape, method)
+    except torch.OutOfMemoryError as error:
+        raise LaunchError(f"the GPU ran out of memory at {doing}; lower --cold-mib") from error
+    return results

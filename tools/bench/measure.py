@@ -1,24 +1,27 @@
 """One shape of the benchmark: f4gemm, the floor and the peers, checked and timed side by side."""
 
 import dataclasses
+import math
 import statistics
-import time
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from functools import partial
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-from f4gemm.launcher.api import quant_gemm
 from f4gemm.launcher.bind import bind
 from f4gemm.launcher.options import Options
 from f4gemm.launcher.preview import Preview, preview
 from f4gemm.launcher.select import planner_for
 from f4gemm.plan.launches import Plan
 from f4gemm.quant import reference
+from f4gemm.quant.constants import Precision
 from f4gemm.quant.format import dequantize, quantize
 from f4gemm.quant.layouts import shuffle_scales, shuffle_weight
-from f4gemm.tools import timing
+from f4gemm.tools import compiling, timing
+from f4gemm.tools.bench import host
 from f4gemm.tools.bench.peers import Contender, Peer, read_floor
 from f4gemm.tools.bench.report import Result
 from f4gemm.tools.bench.shapes import Shape
@@ -31,54 +34,136 @@ _FINALISTS = 3
 Weights = list[tuple[Tensor, Tensor]]
 
 
-def measure(
-    group: str, shape: Shape, peers: Mapping[str, Peer], cold_bytes: int, try_all: bool
-) -> Result:
+class Method(NamedTuple):
+    device: torch.device
+    precisions: Sequence[Precision]
+    peers: Mapping[str, Peer]
+    cold_bytes: int
+    try_all: bool = False
+    chained: bool = True
+
+
+class _Entry(NamedTuple):
+    """A contender that has been checked, and the precisions in whose results it appears."""
+
+    name: str
+    precisions: Sequence[Precision]
+    contender: Contender
+    error: float | None = None
+    tolerance: float = math.inf
+
+
+def compile_ahead(shapes: Sequence[Shape], method: Method) -> None:
+    """Every kernel that `measure` will need, side by side."""
+    plans = []
+    with ThreadPoolExecutor(compiling.THREADS) as pool:
+        for shape in shapes:
+            a, codes, scales = _operands(shape, method.device)
+            weights = _weights(codes, scales, 0)
+            for precision in method.precisions:
+                chosen = _preview(a, weights, precision)
+                plans += [chosen.plan, *(_candidates(chosen) if method.try_all else ())]
+            for peer in _peers(method).values():
+                for contender in peer.prepare(a, codes, scales, 0) if peer.compiles else ():
+                    pool.submit(contender.call, 0)  # a failure shows again when it is measured
+        compiling.compile_plans(plans)
+
+
+def measure(group: str, shape: Shape, method: Method) -> list[Result]:
+    """A result for each precision. All share the peers' times."""
     m, n, k = shape
-    generator = torch.Generator("cuda").manual_seed(0)
-    normal = partial(torch.randn, device="cuda", dtype=torch.bfloat16, generator=generator)
-    a, (codes, scales) = normal(m, k), quantize(normal(n, k), "even")
+    a, codes, scales = _operands(shape, method.device)
+    weights = _weights(codes, scales, method.cold_bytes)
+    min_calls = 8 if 2 * m * n * k > _LONG_CALL_FLOPS else timing.MIN_CALLS
+
+    def capture(contender: Contender) -> tuple[torch.cuda.CUDAGraph, int]:
+        call = timing.chained(contender.call, a) if method.chained else contender.call
+        return timing.capture(call, contender.copies, min_calls)
+
+    def time_of(contender: Contender) -> float:
+        return timing.replay_us([capture(contender)], 2)[0]
+
+    entries, choices = [], {}
+    tolerance = TOLERANCE if m * n >= _SMALL_OUTPUT else 2**-8
+    for precision in method.precisions:
+        chosen = _preview(a, weights, precision)
+        best = _fastest_plan(chosen, a, weights, time_of) if method.try_all else None
+        choices[precision] = chosen, best
+        contenders = {"f4gemm": _of_public_call(a, weights, precision)}
+        if chosen.plan.launches[0].starts_early:
+            contenders["serial"] = _of_plan(_serial(chosen.plan), chosen, a, weights)
+        if best:
+            contenders["tuned"] = _of_plan(best, chosen, a, weights)
+        exact = reference.quant_gemm(a, codes, scales, precision=precision, dtype=torch.float64)
+        for name, contender in contenders.items():
+            entries.append(
+                _Entry(name, [precision], contender, _error(contender, exact), tolerance)
+            )
+
+    exact = reference.matmul(a.double(), codes, scales, dtype=torch.float64)
+    for name, peer in _peers(method).items():
+        for contender in peer.prepare(a, codes, scales, method.cold_bytes):
+            error = _error(contender, exact)
+            entries.append(_Entry(name, peer.precisions, contender, error, peer.tolerance))
+    if chosen.plan.arch == "sm90":
+        entries.append(_Entry("floor", method.precisions, read_floor(chosen.driver, weights)))
+
+    times = timing.replay_us([capture(entry.contender) for entry in entries])
+    bf16 = partial(torch.nn.functional.linear, a, dequantize(codes, scales, torch.bfloat16))
+    results = []
+    for precision, (chosen, best) in choices.items():
+        mine = [(e, us) for e, us in zip(entries, times, strict=True) if precision in e.precisions]
+        errors = [(e, e.error) for e, _ in mine if e.error is not None]
+        ours = host.public_call(a, *weights[0], precision)
+        result = Result(
+            group,
+            shape,
+            config=chosen.plan.config,
+            origin=chosen.selection.origin,
+            tuned_config=best.config if best else None,
+            us=_by_name(min, mine),
+            host_us=_host_us({"f4gemm": ours, "bf16": bf16}, method.device),
+            error=_by_name(partial(max, key=lambda e: math.inf if math.isnan(e) else e), errors),
+            wrong=list({e.name: None for e, error in errors if not error < e.tolerance}),
+            precision=precision,
+        )
+        results.append(result)
+    return results
+
+
+def _operands(shape: Shape, device: torch.device) -> tuple[Tensor, Tensor, Tensor]:
+    m, n, k = shape
+    generator = torch.Generator(device).manual_seed(0)
+    normal = partial(torch.randn, device=device, dtype=torch.bfloat16, generator=generator)
+    return normal(m, k), *quantize(normal(n, k), "even")
+
+
+def _weights(codes: Tensor, scales: Tensor, cold_bytes: int) -> Weights:
     count = timing.copy_count(codes.nbytes + scales.nbytes, cold_bytes)
     copies = (timing.copies_of(x, count) for x in (shuffle_weight(codes), shuffle_scales(scales)))
-    weights: Weights = list(zip(*copies, strict=True))
-    chosen = preview(a, None, *weights[0], None, None, Options())
+    return list(zip(*copies, strict=True))
+
+
+def _peers(method: Method) -> dict[str, Peer]:
+    wanted = set(method.precisions)
+    return {name: peer for name, peer in method.peers.items() if wanted & set(peer.precisions)}
+
+
+def _preview(a: Tensor, weights: Weights, precision: Precision) -> Preview:
+    chosen = preview(a, None, *weights[0], None, None, Options(precision=precision))
     assert chosen is not None
+    return chosen
 
-    exact = reference.quant_gemm(a, codes, scales, dtype=torch.float64)
-    ours = TOLERANCE if m * n >= _SMALL_OUTPUT else 2**-8
-    contenders = {"f4gemm": Contender(lambda index: quant_gemm(a, *weights[index]), count)}
-    if chosen.plan.arch == "sm90":
-        contenders["serial"] = _of_plan(_serial(chosen.plan), chosen, a, weights)
-    min_calls = 8 if 2 * m * n * k > _LONG_CALL_FLOPS else timing.MIN_CALLS
-    best = None
-    if try_all:
-        best = _fastest_plan(chosen, a, weights, min_calls)
-        contenders["tuned"] = _of_plan(best, chosen, a, weights)
-    checks = {name: (_error(c, exact), ours) for name, c in contenders.items()}
 
-    exact = a.double() @ dequantize(codes, scales).double().T
-    for name, peer in peers.items():
-        contenders[name] = peer.prepare(a, codes, scales, cold_bytes)
-        checks[name] = _error(contenders[name], exact), peer.tolerance
-    if chosen.plan.arch == "sm90":
-        contenders["floor"] = read_floor(chosen.driver, weights)
+def _by_name(
+    pick: Callable[[list[float]], float], values: Sequence[tuple[_Entry, float]]
+) -> dict[str, float]:
+    return {e.name: pick([v for other, v in values if other.name == e.name]) for e, _ in values}
 
-    graphs = [timing.capture(*contender, min_calls) for contender in contenders.values()]
-    dense = dequantize(codes, scales, torch.bfloat16)
-    host = _host_us(
-        partial(quant_gemm, a, *weights[0]), partial(torch.nn.functional.linear, a, dense)
-    )
-    return Result(
-        group,
-        shape,
-        config=chosen.plan.config,
-        origin=chosen.selection.origin,
-        tuned_config=best.config if best else None,
-        us=dict(zip(contenders, timing.replay_us(graphs), strict=True)),
-        host_us=dict(zip(("f4gemm", "bf16"), host, strict=True)),
-        error={name: error for name, (error, _) in checks.items()},
-        wrong=[name for name, (error, limit) in checks.items() if not error < limit],
-    )
+
+def _of_public_call(a: Tensor, weights: Weights, precision: Precision) -> Contender:
+    calls = [host.public_call(a, *weight, precision) for weight in weights]
+    return Contender(lambda index: calls[index](), len(calls))
 
 
 def _serial(plan: Plan) -> Plan:
@@ -101,16 +186,18 @@ def _of_plan(plan: Plan, chosen: Preview, a: Tensor, weights: Weights) -> Conten
     return Contender(call, len(weights))
 
 
-def _fastest_plan(chosen: Preview, a: Tensor, weights: Weights, min_calls: int) -> Plan:
+def _candidates(chosen: Preview) -> list[Plan]:
     problem, device = chosen.problem, chosen.driver.device
     planner = planner_for(device.arch)
-    plans = [planner.build(problem, c, device) for c in planner.candidates(problem, device)]
+    return [planner.build(problem, c, device) for c in planner.candidates(problem, device)]
 
-    def time_of(plan: Plan, copies: int) -> float:
-        return timing.graph_us(*_of_plan(plan, chosen, a, weights[:copies]), min_calls, 2)
 
-    plans.sort(key=partial(time_of, copies=max(2, len(weights) // 8)))  # a brief screening
-    return min(plans[:_FINALISTS], key=partial(time_of, copies=len(weights)))
+def _fastest_plan(
+    chosen: Preview, a: Tensor, weights: Weights, time_of: Callable[[Contender], float]
+) -> Plan:
+    few = weights[: max(2, len(weights) // 8)]  # for a brief screening
+    plans = sorted(_candidates(chosen), key=lambda plan: time_of(_of_plan(plan, chosen, a, few)))
+    return min(plans[:_FINALISTS], key=lambda plan: time_of(_of_plan(plan, chosen, a, weights)))
 
 
 def _error(contender: Contender, exact: Tensor) -> float:
@@ -119,16 +206,9 @@ def _error(contender: Contender, exact: Tensor) -> float:
     return float((result[:, : exact.shape[1]].double() - exact).norm() / exact.norm())
 
 
-def _host_us(*calls: Callable[[], object]) -> list[float]:
-    """Eager calls, in bursts short enough that the launch queue never pushes back."""
-    burst = 20
-    times: list[list[float]] = [[] for _ in calls]
+def _host_us(calls: Mapping[str, host.Call], device: torch.device) -> dict[str, float]:
+    times: dict[str, list[float]] = {name: [] for name in calls}
     for _ in range(7):
-        for call, taken in zip(calls, times, strict=True):
-            torch.cuda.synchronize()
-            call()
-            start = time.perf_counter()
-            for _ in range(burst):
-                call()
-            taken.append((time.perf_counter() - start) * 1e6 / burst)
-    return [statistics.median(taken) for taken in times]
+        for name, call in calls.items():
+            times[name] += host.burst_us([call] * host.BURST, device)
+    return {name: statistics.median(us) for name, us in times.items()}

@@ -13,6 +13,7 @@ from torch import Tensor
 from f4gemm.gpus.hopper.launches import read_floor_plan
 from f4gemm.launcher.bind import bind
 from f4gemm.launcher.drivers.protocol import Driver
+from f4gemm.quant.constants import PRECISIONS, Precision
 from f4gemm.quant.format import dequantize
 from f4gemm.tools.timing import copies_of, copy_count
 
@@ -25,17 +26,23 @@ class Contender(NamedTuple):
 
 
 class Peer(NamedTuple):
-    """`prepare` takes activations, unshuffled codes and scales, and the bytes to rotate over."""
+    """`prepare` takes activations, unshuffled codes and scales, and the bytes to rotate over.
 
-    prepare: Callable[[Tensor, Tensor, Tensor, int], Contender]
+    It gives each way of running the peer. The fastest counts.
+    """
+
+    prepare: Callable[[Tensor, Tensor, Tensor, int], list[Contender]]
     tolerance: float  # relative error against float64 on the activations as given
+    precisions: tuple[Precision, ...] = PRECISIONS  # ours that it is at least as accurate as
+    compiles: bool = False
 
 
 def installed_peers() -> dict[str, Peer]:
     peers = {"bf16": Peer(_bf16, 1e-2)}
     if importlib.util.find_spec("humming") and not torch.version.hip:
-        peers["humming_a16"] = Peer(partial(_humming, None), 1e-2)
-        peers["humming_a8"] = Peer(partial(_humming, {"dtype": "float8e4m3"}), 5e-2)
+        fp8 = partial(_humming, {"dtype": "float8e4m3"})
+        peers["humming_a16"] = Peer(partial(_humming, None), 1e-2, compiles=True)
+        peers["humming_a8"] = Peer(fp8, 5e-2, ("w4a4", "w4a8"), compiles=True)
     return peers
 
 
@@ -51,15 +58,15 @@ def read_floor(driver: Driver, weights: list[tuple[Tensor, Tensor]]) -> Contende
     return Contender(call, len(weights))
 
 
-def _bf16(a: Tensor, codes: Tensor, scales: Tensor, cold_bytes: int) -> Contender:
+def _bf16(a: Tensor, codes: Tensor, scales: Tensor, cold_bytes: int) -> list[Contender]:
     weight = dequantize(codes, scales, torch.bfloat16)
     weights = copies_of(weight, copy_count(weight.nbytes, cold_bytes))
-    return Contender(lambda index: torch.nn.functional.linear(a, weights[index]), len(weights))
+    return [Contender(lambda index: torch.nn.functional.linear(a, weights[index]), len(weights))]
 
 
 def _humming(
     activations: dict[str, str] | None, a: Tensor, codes: Tensor, scales: Tensor, cold_bytes: int
-) -> Contender:
+) -> list[Contender]:
     from humming.layer import HummingLayer
     from humming.tune import get_heuristics_config
 
@@ -76,7 +83,7 @@ def _humming(
     layer.transform()
     # Its own choice for this M. Left to itself, it would compile its choice for every M.
     choices = get_heuristics_config(layer.humming_config)
-    choice = json.dumps([[low, high, config] for low, high, config in choices if low < m <= high])
+    low, high, config = next(choice for choice in choices if choice[0] < m <= choice[1])
     count = copy_count(codes.nbytes + scales.nbytes, cold_bytes)
     layers = []
     for weight, weight_scale in zip(
@@ -85,4 +92,10 @@ def _humming(
         twin = copy.copy(layer)  # shares all but the two tensors
         twin._parameters = layer._parameters | {"weight": weight, "weight_scale": weight_scale}
         layers.append(twin)
-    return Contender(lambda index: layers[index](a, tuning_config=choice), count)
+
+    def contender(use_pdl: bool) -> Contender:
+        """Dependent launch has two switches: the GEMM's, and that of the kernel that makes fp8."""
+        choice = json.dumps([[low, high, config | {"use_pdl": use_pdl}]])
+        return Contender(lambda i: layers[i](a, tuning_config=choice, use_pdl=use_pdl), count)
+
+    return [contender(use_pdl=False), contender(use_pdl=True)]

@@ -1,11 +1,13 @@
 """Benchmark results as ratios, a table and a plot."""
 
 import io
+import math
 import statistics
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 
 from f4gemm.plan.config import Config
+from f4gemm.quant.constants import Precision
 from f4gemm.tools import output
 from f4gemm.tools.bench.shapes import Shape
 
@@ -25,6 +27,12 @@ class Result:
     host_us: dict[str, float]
     error: dict[str, float]
     wrong: list[str]
+    precision: Precision = "w4a4"
+
+    @property
+    def label(self) -> str:
+        """Its set, and its precision if that is not the default."""
+        return self.group if self.precision == "w4a4" else f"{self.group} {self.precision}"
 
     @property
     def peer_us(self) -> float:
@@ -47,28 +55,44 @@ def summary(results: Sequence[Result]) -> dict[str, dict[str, float]]:
         group: {
             name: statistics.geometric_mean(map(ratio, members))
             for name, (needed, ratio) in _RATIOS.items()
-            if needed in members[0].us
+            if all(needed in result.us for result in members)
         }
         for group, members in _by_group(results).items()
     }
 
 
 def print_results(results: Sequence[Result]) -> None:
-    names = list(results[0].us)
+    names = list(dict.fromkeys(name for result in results for name in result.us))
     output.print_table(
         ("set", "M", "N", "K", "kernel", "splits", *names, "vs peer", "host", "bf16 host", "error"),
         (
             (
-                *(r.group, *r.shape, *r.config, *(r.us[name] for name in names)),
+                *(r.label, *r.shape, *r.config, *map(r.us.get, names)),
                 *(r.peer_us / r.us["f4gemm"], *r.host_us.values(), r.error["f4gemm"]),
             )
-            for r in results
+            for members in _by_group(results).values()
+            for r in members
         ),
     )
     output.say("\nTimes in µs. Geometric means; above 1, f4gemm is ahead:")
     means = summary(results)
-    ratios = [name.replace("_", " ") for name in means[results[0].group]]
-    output.print_table(("set", *ratios), ((group, *row.values()) for group, row in means.items()))
+    ratios = [name for name in _RATIOS if any(name in row for row in means.values())]
+    output.print_table(
+        ("set", *(name.replace("_", " ") for name in ratios)),
+        ((label, *map(row.get, ratios)) for label, row in means.items()),
+    )
+
+
+def print_host_times(times: Mapping[Precision, Mapping[str, Mapping[str, float]]]) -> None:
+    output.say("\nHost time of a call while M changes, in µs:")
+    output.print_table(
+        ("precision", "calls", "median", "mean"),
+        (
+            (precision, name, us["median"], us["mean"])
+            for precision, sequences in times.items()
+            for name, us in sequences.items()
+        ),
+    )
 
 
 def plot(results: Sequence[Result], card: str, image_format: str) -> bytes:
@@ -79,28 +103,29 @@ def plot(results: Sequence[Result], card: str, image_format: str) -> bytes:
     axes = figure.subplots()
     places: list[int] = []
     labels = []
-    for gaps, members in enumerate(_by_group(results).values()):
+    groups = _by_group(results).values()
+    for gaps, members in enumerate(groups):
         for result in members:
             places.append(len(places) + gaps)
-            labels.append(f"{result.group}  {', '.join(map(str, result.shape))}")
+            labels.append(f"{result.label}  {', '.join(map(str, result.shape))}")
 
     def speed(name: str) -> list[float]:
-        return [result.us["bf16"] / result.us[name] for result in results]
+        return [r.us["bf16"] / r.us.get(name, math.nan) for members in groups for r in members]
 
     axes.barh(places, speed("f4gemm"), color="#8fbce6", label="f4gemm")
     marks = {
-        "serial": ("|", "#1b4f80", "f4gemm, no overlap between calls"),
+        "serial": ("|", "#1b4f80", "f4gemm, no dependent launch"),
         "humming_a16": ("s", "#d9822b", "Humming A16"),
         "humming_a8": ("o", "#b5332e", "Humming A8"),
     }
     for name, (marker, colour, label) in marks.items():
-        if name in results[0].us:
+        if any(name in result.us for result in results):
             axes.plot(speed(name), places, marker, color=colour, markersize=5, label=label)
     axes.axvline(1, color="black", linewidth=0.8)
     axes.set_yticks(places, labels, fontsize=8)
     axes.set_ylim(places[-1] + 1, -1)
     axes.set_xlabel("speed relative to bf16 F.linear (cold weights)")
-    axes.set_title(f"quant_gemm on {card}, by M, N, K", parse_math=False)
+    axes.set_title(f"f4gemm on {card}, by M, N, K", parse_math=False)
     figure.legend(loc="outside lower center", ncols=4, fontsize=8, frameon=False)
     image = io.BytesIO()
     figure.savefig(image, format=image_format, dpi=110)
@@ -110,5 +135,5 @@ def plot(results: Sequence[Result], card: str, image_format: str) -> bytes:
 def _by_group(results: Sequence[Result]) -> dict[str, list[Result]]:
     groups: dict[str, list[Result]] = {}
     for result in results:
-        groups.setdefault(result.group, []).append(result)
+        groups.setdefault(result.label, []).append(result)
     return groups

@@ -26,3 +26,6 @@ SETS: dict[str, tuple[Shape, ...]] = {
     # The shipped table has no row for these layers, so the cost model chooses.
     "untuned": tuple((m, n, k) for n, k in _LLAMA_8B + _DEEPSEEK_R1 for m in (3, 24, 100, 700)),
 }
+
+# (N, K) for `--host-time`.
+HOST_WEIGHTS = (*_LLAMA_8B, (2880, 512), (2112, 7168), (7168, 2048), (3072, 1536))

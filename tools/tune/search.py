@@ -1,28 +1,27 @@
 """The tuner's search: screen every candidate briefly, then time the few best in full."""
 
 from collections.abc import Callable, Iterator, Sequence
-from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing, suppress
 from pathlib import Path
 from typing import NamedTuple
 
-from f4gemm._errors import ArgumentError, LaunchError
+from f4gemm._errors import ArgumentError
 from f4gemm.hsaco import catalog
 from f4gemm.launcher.explanation import dense_problem
 from f4gemm.launcher.select import planner_for, select
 from f4gemm.plan.config import Config
-from f4gemm.plan.launches import Device, Kernel
+from f4gemm.plan.launches import Device
 from f4gemm.plan.problems import Problem
 from f4gemm.quant.constants import ceil_div
 from f4gemm.tables.rows import Key, Origin, Row
 from f4gemm.tables.shapes import Shape
+from f4gemm.tools.compiling import compile_plans
 from f4gemm.tools.environment import version_of
 from f4gemm.tools.tune.messages import Effort, Outcome, Trial
 from f4gemm.tools.tune.store import Journal, existing_table, store_rows
 from f4gemm.tools.tune.worker import OpenGpu, Worker
 
 _FINALIST_MARGIN = 1.15  # a candidate screened slower than this times the best is a clear loser
-_COMPILING_THREADS = 8
 
 
 class Settings(NamedTuple):
@@ -168,24 +167,13 @@ def _problem(shape: Shape) -> Problem:
 
 
 def _compile(work: Sequence[tuple[Shape, list[Config]]], device: Device, report: Report) -> None:
-    """Fill the disk cache before any trial, so that no compiler runs beside a timing."""
-    kernels: dict[Kernel, None] = {}
+    plans = []
     for shape, configs in work:
         problem = _problem(shape)
         for config in configs:
             with suppress(ArgumentError):  # its trial will report it
-                plan = planner_for(device.arch).build(problem, config, device)
-                kernels |= dict.fromkeys(launch.kernel for launch in plan.launches)
-
-    def compile_one(kernel: Kernel) -> None:
-        with suppress(LaunchError):  # likewise
-            kernel.image()
-
-    if kernels:
-        compile_one(kernels.popitem()[0])  # alone, since this one also loads the compiler
-    with ThreadPoolExecutor(_COMPILING_THREADS) as pool:
-        for done, _ in enumerate(pool.map(compile_one, kernels), 1):
-            report(Progress("compiling", done, len(kernels)))
+                plans.append(planner_for(device.arch).build(problem, config, device))
+    compile_plans(plans, lambda done, total: report(Progress("compiling", done, total)))
 
 
 def _candidates(shape: Shape, device: Device, settings: Settings) -> list[Config]:

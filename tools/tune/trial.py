@@ -17,7 +17,7 @@ from f4gemm.quant.constants import WEIGHT_TILE_ROWS, ceil_div, round_up
 from f4gemm.quant.format import quantize
 from f4gemm.quant.layouts import shuffle_scales, shuffle_weight
 from f4gemm.tables.shapes import Shape
-from f4gemm.tools.timing import copies_of, copy_count, graph_us
+from f4gemm.tools.timing import chained, copies_of, copy_count, graph_us
 from f4gemm.tools.tune.messages import Outcome, Trial
 
 _TOLERANCE = 1e-2  # rtol and atol for each output
@@ -156,7 +156,8 @@ class Bench:
         if outcome.status != "timed":
             return outcome
         self._timing = True
-        us = self._gpu.time(call, len(copies), ceil_div(effort.iters, thrift), effort.replays)
+        min_calls = ceil_div(effort.iters, thrift)
+        us = self._gpu.time(chained(call, case.a), len(copies), min_calls, effort.replays)
         self._timing = False
         # Back to back, a kernel can show a race that it does not show alone.
         outcome = _verdict(case, max_error)

@@ -1,0 +1,162 @@
+"""`bench` without a GPU: real kernels on the emulator, with stand-ins for graphs and Humming."""
+
+import copy
+import importlib.machinery
+import itertools
+import json
+import sys
+import types
+
+import pytest
+import torch
+
+from f4gemm.quant import reference
+from f4gemm.tools import timing
+from f4gemm.tools.bench import command, host, measure
+
+from .cli import f4gemm
+
+SHAPE = "-m 3 -n 32 -k 128 --cold-mib 1"
+
+
+class HummingLayer(torch.nn.Module):
+    """The calls of humming-kernels 0.1.21 that `bench` makes. Dependent launch saves 1 µs."""
+
+    error = 0.0
+
+    def __init__(self, shape_n, shape_k, weight_config, input_config, torch_dtype, **_):
+        super().__init__()
+        self.us = 8 if input_config else 10
+
+    def load_from_tensors(self, tensors):
+        for name, tensor in tensors.items():
+            setattr(self, name, torch.nn.Parameter(tensor, requires_grad=False))
+
+    def transform(self):
+        self.humming_config = object()
+
+    def forward(self, inputs, tuning_config, use_pdl):
+        ((low, high, config),) = json.loads(tuning_config)
+        assert (low, high, config) == (2, 8, {"tile": 8, "use_pdl": use_pdl})
+        out = reference.matmul(inputs.float(), self.weight, self.weight_scale)
+        out *= 1 + self.error * (not use_pdl)
+        out.us = self.us - use_pdl
+        return out
+
+
+@pytest.fixture
+def writes(monkeypatch, emulated):
+    """Makes `bench` run here. Lists, for each graph, whether its call wrote A first."""
+    choices = [[0, 2, {"tile": 2}], [2, 8, {"tile": 8}], [8, 1 << 30, {"tile": 64}]]
+    humming = types.SimpleNamespace(
+        __spec__=importlib.machinery.ModuleSpec("humming", None),
+        HummingLayer=HummingLayer,
+        get_heuristics_config=lambda _: copy.deepcopy(choices),
+    )
+    for name in ("humming", "humming.layer", "humming.tune"):
+        monkeypatch.setitem(sys.modules, name, humming)
+    wrote = []
+
+    def capture(call, copies, min_calls):
+        wrote.append(call.__name__ == "write_then_call")
+        return call(copies - 1), min_calls
+
+    def replay_us(graphs, replays=None):
+        return [getattr(out, "us", 20.0) for out, _ in graphs]
+
+    monkeypatch.setattr(timing, "capture", capture)
+    monkeypatch.setattr(timing, "replay_us", replay_us)
+    monkeypatch.setattr(timing, "copy_count", lambda *_: 2)
+    monkeypatch.setattr(host, "burst_us", lambda burst, _: [5.0] * len(burst))
+    monkeypatch.setattr(command, "_gpu", lambda: (torch.device("cpu"), "Test card"))
+    return wrote
+
+
+@pytest.mark.parametrize("flag", ["", "--back-to-back"])
+def test_every_contender_is_timed_by_one_method(writes, flag):
+    ran = f4gemm(f"bench {SHAPE} --json {flag}")
+    (result,) = ran.json["results"]
+    assert (ran.status, writes) == (0, [not flag] * 6)
+    assert result["us"] == {"f4gemm": 20, "bf16": 20, "humming_a16": 9, "humming_a8": 7}
+    assert ran.json["summary"]["given"]["vs_peer"] == pytest.approx(7 / 20)
+    assert 0 < result["error"]["f4gemm"] < 2**-8
+
+
+def test_a_wrong_variant_fails_the_run_even_if_it_is_the_slower(writes, monkeypatch):
+    monkeypatch.setattr(HummingLayer, "error", 0.03)
+    ran = f4gemm(f"bench {SHAPE} --json")
+    assert (ran.status, ran.json["results"][0]["wrong"]) == (1, ["humming_a16"])
+
+
+def test_precisions_share_the_peers_and_w4a16_meets_no_fp8(writes, monkeypatch, tmp_path):
+    pytest.importorskip("matplotlib")
+    preview = measure._preview
+    monkeypatch.setattr(measure, "_preview", lambda a, weights, _: preview(a, weights, "w4a4"))
+    monkeypatch.setattr(host, "public_call", reference_call)
+    files = "--save", tmp_path / "r.json", "--plot", tmp_path / "r.svg"
+    ran = f4gemm(f"bench {SHAPE} --precision w4a16 --precision w4a8 --precision w4a4", *files)
+    saved = json.loads((tmp_path / "r.json").read_text())
+    assert (ran.status, len(writes)) == (0, 3 + 5)
+    leads = {label: round(20 * means["vs_peer"]) for label, means in saved["summary"].items()}
+    assert leads == {"given w4a16": 9, "given w4a8": 7, "given": 7}
+    assert "given w4a16" in ran.out and "given w4a16" in (tmp_path / "r.svg").read_text()
+
+
+def reference_call(a, b, b_scale, precision):
+    from f4gemm import unshuffle_scales, unshuffle_weight
+
+    plain = unshuffle_weight(b), unshuffle_scales(b_scale, len(b), b.shape[1] // 16)
+    return lambda: reference.quant_gemm(a, *plain, precision=precision)
+
+
+def test_tuned_checks_and_times_a_candidate(writes):
+    (result,) = f4gemm(f"bench {SHAPE} --tuned --json").json["results"]
+    assert result["tuned_config"] and result["error"]["tuned"] < 2**-8
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.uint8])
+def test_a_chained_call_finds_a_written_anew(dtype):
+    a = torch.arange(256).to(dtype)
+    call = timing.chained(lambda copy: a.clone(), a)
+    a.zero_()
+    assert torch.equal(call(0), torch.arange(256).to(dtype))
+
+
+def test_host_time_gives_each_sequence_the_same_shapes(hip, monkeypatch):
+    monkeypatch.setattr(host, "HOST_WEIGHTS", [(32, 128), (64, 256)])
+    monkeypatch.setattr(host, "LARGEST_M", 300)
+    monkeypatch.setattr(
+        host, "time", types.SimpleNamespace(perf_counter=itertools.count().__next__)
+    )
+    monkeypatch.setattr(command, "_gpu", lambda: (torch.device("cpu"), "Test card"))
+    monkeypatch.setattr(host.changing_m_us, "__defaults__", ("w4a4", 40))
+    shapes, burst_us = [], host.burst_us
+
+    def noting(burst, device):
+        shapes.append([call.args[0].shape for call in burst])
+        return burst_us(burst, device)
+
+    monkeypatch.setattr(host, "burst_us", noting)
+    hip.on_launch = lambda launch: 0
+    ran = f4gemm("bench --host-time --json")
+    tick = {"median": 1e6, "mean": 1e6}
+    assert ran.json["host_time"] == {"w4a4": {"random_m": tick, "repeated_m": tick, "bf16": tick}}
+    assert shapes[0::3] == shapes[1::3] == shapes[2::3]
+    assert len({shape for burst in shapes for shape in burst}) > 30
+    assert ran.json["results"] == [] and "repeated_m" in f4gemm("bench --host-time").out
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [("--precision w4a6", "'w4a4', 'w4a8', 'w4a16'"), ("--host-time --tuned", "need a set")],
+)
+def test_bad_input_needs_no_gpu(arguments, message):
+    ran = f4gemm(f"bench {arguments}")
+    assert ran.status == 2 and message in ran.err
+
+
+@pytest.mark.hopper
+def test_on_a_hopper_gpu():
+    ran = f4gemm("bench -m 16 -n 2048 -k 1024 --cold-mib 64 --json")
+    assert ran.status == 0
+    assert {"f4gemm", "serial", "bf16", "floor"} <= ran.json["results"][0]["us"].keys()

@@ -1,0 +1,89 @@
+"""Host time of eager calls. It needs no GPU where the driver in use launches nothing."""
+
+import random
+import statistics
+import time
+from collections.abc import Callable, Sequence
+from functools import partial
+
+import torch
+from torch import Tensor
+
+from f4gemm.launcher import calls
+from f4gemm.launcher.api import quant_gemm
+from f4gemm.launcher.backends import forget_calls
+from f4gemm.launcher.options import Options
+from f4gemm.launcher.preview import preview
+from f4gemm.quant.constants import BLOCK, Precision, shuffled_scale_shape
+from f4gemm.tools.bench.shapes import HOST_WEIGHTS
+from f4gemm.tools.compiling import compile_plans
+
+LARGEST_M = 8192
+BURST = 16  # so few calls that the launch queue never pushes back
+
+Call = Callable[[], object]
+
+
+def public_call(
+    a: Tensor, b: Tensor, b_scale: Tensor, precision: Precision
+) -> Callable[[], Tensor]:
+    """The product as a user asks for it."""
+    if precision == "w4a4":
+        return partial(quant_gemm, a, b, b_scale)
+    return partial(calls.gemm, a, None, b, b_scale, None, None, Options(precision=precision))
+
+
+def burst_us(burst: Sequence[Call], device: torch.device) -> list[float]:
+    """Each call's time, starting from an idle device."""
+    torch.get_device_module(device).synchronize()
+    times = []
+    for call in burst:
+        start = time.perf_counter()
+        call()
+        times.append((time.perf_counter() - start) * 1e6)
+    return times
+
+
+def changing_m_us(
+    device: torch.device, precision: Precision = "w4a4", count: int = 4096, *, bf16: bool = True
+) -> dict[str, dict[str, float]]:
+    """The median and mean of `count` calls, each with a random M and one of eight weights.
+
+    "random_m" starts from an empty call cache, with the kernels loaded. "repeated_m" is each burst
+    of those calls made again at once. "bf16" is `F.linear` on the same sequence of shapes.
+    """
+    full = partial(torch.full, device=device)
+    longest = max(k for _, k in HOST_WEIGHTS)
+    values = torch.zeros(LARGEST_M * longest, dtype=torch.bfloat16, device=device)
+    weights = [
+        (
+            full((n, k // 2), 0, dtype=torch.uint8),
+            full(shuffled_scale_shape(n, k // BLOCK), 127, dtype=torch.uint8),
+            full((n, k) if bf16 else (0, k), 0, dtype=torch.bfloat16),
+        )
+        for n, k in HOST_WEIGHTS
+    ]
+    draws, previews = random.Random(0), {}
+    ours: list[Call] = []
+    theirs: list[Call] = []
+    for b, b_scale, dense in draws.choices(weights, k=count):
+        m, k = draws.randint(1, LARGEST_M), 2 * b.shape[1]
+        a = values[: m * k].view(m, k)
+        ours.append(public_call(a, b, b_scale, precision))
+        theirs.append(partial(torch.nn.functional.linear, a, dense))
+        if found := preview(a, None, b, b_scale, None, None, Options(precision=precision)):
+            previews[tuple(launch.kernel for launch in found.plan.launches)] = found
+    compile_plans(found.plan for found in previews.values())
+    for found in previews.values():
+        found.load()
+    forget_calls()
+
+    sequences = {"random_m": ours, "repeated_m": ours} | ({"bf16": theirs} if bf16 else {})
+    times: dict[str, list[float]] = {name: [] for name in sequences}
+    for first in range(0, count, BURST):
+        for name, sequence in sequences.items():
+            times[name] += burst_us(sequence[first : first + BURST], device)
+    return {
+        name: {"median": statistics.median(us), "mean": statistics.fmean(us)}
+        for name, us in times.items()
+    }
