@@ -9,12 +9,12 @@ from functools import partial
 import torch
 from torch import Tensor
 
-from f4gemm.launcher import calls
-from f4gemm.launcher.api import quant_gemm
 from f4gemm.launcher.backends import forget_calls
 from f4gemm.launcher.options import Options
 from f4gemm.launcher.preview import preview
 from f4gemm.quant.constants import BLOCK, Precision, shuffled_scale_shape
+from f4gemm.serving.layer_call import linear
+from f4gemm.serving.weights import PackedWeight
 from f4gemm.tools.bench.shapes import HOST_WEIGHTS
 from f4gemm.tools.compiling import compile_plans
 
@@ -27,10 +27,9 @@ Call = Callable[[], object]
 def public_call(
     a: Tensor, b: Tensor, b_scale: Tensor, precision: Precision
 ) -> Callable[[], Tensor]:
-    """The product as a user asks for it."""
-    if precision == "w4a4":
-        return partial(quant_gemm, a, b, b_scale)
-    return partial(calls.gemm, a, None, b, b_scale, None, None, Options(precision=precision))
+    """The product as a user asks for it, on shuffled bytes that are not copied."""
+    weight = PackedWeight(_values=b, _scales=b_scale, _shape=(len(b), 2 * b.shape[1]))
+    return partial(linear, a, weight, precision=precision)
 
 
 def burst_us(burst: Sequence[Call], device: torch.device) -> list[float]:
