@@ -24,6 +24,7 @@ _OUR_KEYS = frozenset(map(column_key, _OURS))
 _AITER_KEYS = frozenset(map(column_key, _AITERS))
 _TITLES = {column_key(title): title for title in COLUMNS}
 _SCHEMA_1_KEYS = _TITLES.keys() - {"precision", "experts", "topk"}
+_NOTE_KEYS = {"note", "notes", "comment", "comments", "remark", "remarks"}  # change no meaning
 _VARYING_KEYS = ("m", "n", "k", "us", "error")
 _OPS = get_args(Op)
 _ORIGINS = get_args(Origin)
@@ -64,8 +65,9 @@ def read_table(path: Path) -> Table:
             rows.append(row)
         else:
             without_object += 1
-        if extra and not foreign and (parse is _aiter_row or record.integer("schema") == 1):
-            foreign = any(map(record.text, extra))
+        if not foreign and any(map(record.text, extra)):
+            is_current = parse is not _aiter_row and record.integer("schema") == SCHEMA_VERSION
+            foreign = not is_current or any(map(record.text, _NOTE_KEYS))
     return Table(path, tuple(rows), tuple(skipped), without_object, foreign)
 
 
@@ -133,7 +135,7 @@ def _not_understood(record: Record) -> str | None:
     if record.text("experts") or record.text("topk"):
         return f"experts or top_k is set, and {op} is dense"
     for key, index in record.columns.items():
-        if key not in _TITLES and record.text(key):
+        if key not in _TITLES and key not in _NOTE_KEYS and record.text(key):
             return f"the unknown column {record.titles[index][:40]!r} has a value"
     return None
 

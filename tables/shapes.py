@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any, NamedTuple, get_args
 
 from f4gemm._errors import ArgumentError
+from f4gemm._once import warn_once
 from f4gemm.plan.config import Op
 from f4gemm.quant.constants import BLOCK, PRECISIONS, Precision, round_up
 from f4gemm.tables.records import printable, read_records, read_text
@@ -14,6 +15,13 @@ from f4gemm.tables.records import printable, read_records, read_text
 DEFAULT_OP: Op = "quant_gemm"
 
 _EXPERT_COUNTS = ("n_routed_experts", "num_local_experts", "num_experts")
+# Model types whose shapes are tested against the layers that transformers builds.
+KNOWN_MODELS = (
+    *("cohere", "deepseek_v2", "deepseek_v3", "gemma", "gemma2", "gemma3_text", "glm4", "glm4_moe"),
+    *("gpt_oss", "granite", "llama", "llama4_text", "minimax_m2", "mistral", "mixtral", "olmo2"),
+    *("phi3", "qwen2", "qwen2_moe", "qwen3", "qwen3_5_moe_text", "qwen3_5_text", "qwen3_moe"),
+    *("qwen3_next", "smollm3"),
+)
 
 
 class Shape(NamedTuple):
@@ -51,11 +59,16 @@ def model_shapes(
 ) -> list[Shape]:
     """One rank's dense layers of a decoder, fused and sharded as vLLM and SGLang do it.
 
-    Routed experts and the output head are left out: neither runs as a dense MXFP4 layer. K is
-    padded as Linear pads it.
+    Routed experts, their gates and the output head are left out: none runs as a dense MXFP4 layer.
+    K is padded as Linear pads it.
     """
     config = _Config(path / "config.json" if os.path.isdir(path) else path, tp)
-    layers = [*_attention(config), *_mlps(config)]
+    layers = [*_attention(config), *_linear_attention(config), *_mlps(config)]
+    if (model := config.values.get("model_type")) not in (None, *KNOWN_MODELS):
+        warn_once(
+            f"{config.name}: the layout of {printable(str(model))!r} is unknown, so these shapes"
+            " may be wrong or incomplete; F4GEMM_MISS_LOG records those that a server really uses"
+        )
     return [
         Shape(op, m, n, round_up(k, BLOCK), precision, f"{config.name}, {layer}")
         for layer, n, k in layers
@@ -111,8 +124,20 @@ def _attention(config: _Config) -> Iterator[tuple[str, int, int]]:
     all_kv_heads = config.size("num_key_value_heads", all_heads)
     # With more ranks than key heads, each rank keeps a copy of one.
     kv_heads = config.shard("num_key_value_heads", max(all_kv_heads, config.tp))
-    yield "qkv_proj", (heads + 2 * kv_heads) * head, hidden
+    gated = bool(config.values.get("attn_output_gate", config.has("linear_num_value_heads")))
+    yield "qkv_proj", ((1 + gated) * heads + 2 * kv_heads) * head, hidden
     yield "o_proj", hidden, heads * head
+
+
+def _linear_attention(config: _Config) -> Iterator[tuple[str, int, int]]:
+    """Qwen3-Next's gated delta rule."""
+    if config.has("linear_num_value_heads"):
+        hidden, heads = config.size("hidden_size"), config.shard("linear_num_value_heads")
+        keys = config.shard("linear_num_key_heads") * config.size("linear_key_head_dim")
+        values = heads * config.size("linear_value_head_dim")
+        yield "in_proj_qkvz", 2 * (keys + values), hidden
+        yield "in_proj_ba", 2 * heads, hidden
+        yield "out_proj", hidden, values
 
 
 def _latent_attention(config: _Config, hidden: int, heads: int) -> Iterator[tuple[str, int, int]]:
@@ -135,7 +160,8 @@ def _mlps(config: _Config) -> Iterator[tuple[str, int, int]]:
     if not has_experts or config.has("first_k_dense_replace") or config.has("mlp_only_layers"):
         widths["mlp"] = config.shard("intermediate_size")
     if config.has("intermediate_size_mlp"):  # Llama 4, whose shared expert has the usual key
-        widths["mlp"] = config.shard("intermediate_size_mlp")
+        if config.size("interleave_moe_layer_step", 2) > 1:
+            widths["mlp"] = config.shard("intermediate_size_mlp")
         widths["shared_expert"] = config.shard("intermediate_size")
     elif config.has("n_shared_experts"):
         width = config.shard("moe_intermediate_size")

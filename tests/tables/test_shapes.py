@@ -1,9 +1,11 @@
 import json
+import re
+from collections import Counter
 
 import pytest
 
-from f4gemm._errors import ArgumentError
-from f4gemm.tables.shapes import model_shapes, read_shapes
+from f4gemm._errors import ArgumentError, F4gemmWarning
+from f4gemm.tables.shapes import KNOWN_MODELS, model_shapes, read_shapes
 from support.aiter_files import aiter_file
 
 LLAMA_70B = {
@@ -46,6 +48,36 @@ def test_published_layer_shapes(weights, t):
         *((2112, 7168), (24576 // t, 1536), (32768 // t, 512), (7168, 16384 // t)),
         *((36864 // t, 7168), (7168, 18432 // t), (4096 // t, 7168), (7168, 2048 // t)),
     }
+
+
+@pytest.mark.filterwarnings("error::f4gemm.F4gemmWarning")
+@pytest.mark.parametrize("model_type", KNOWN_MODELS)
+def test_shapes_add_up_to_the_layers_that_transformers_builds(tmp_path, model_type):
+    """Servers fuse layers that share an input, so the sum of N for each K must agree."""
+    transformers = pytest.importorskip("transformers")
+    import torch
+
+    config = transformers.AutoConfig.for_model(model_type)
+    config.save_pretrained(tmp_path)
+    config.num_hidden_layers = 4
+    with torch.device("meta"):
+        model = transformers.AutoModel.from_config(config)
+    layers = {
+        re.sub(r"\d+", "", name): layer
+        for name, layer in model.named_modules()
+        if isinstance(layer, torch.nn.Linear) and not name.endswith(("_gate", "router"))
+    }
+    built, listed = Counter(), Counter()
+    for layer in layers.values():
+        built[-(-layer.in_features // 32) * 32] += layer.out_features
+    for shape in model_shapes(tmp_path, 1, [1], "gemm"):
+        listed[shape.k] += shape.n
+    assert listed == built
+
+
+def test_an_unknown_layout_gets_a_warning(weights):
+    with pytest.warns(F4gemmWarning, match="layout of 'jamba' is unknown"):
+        assert weights({**LLAMA_70B, "model_type": "jamba"}, 1) == weights(LLAMA_70B, 1)
 
 
 def test_key_heads_are_copied_when_ranks_outnumber_them(weights):

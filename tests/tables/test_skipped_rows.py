@@ -66,3 +66,9 @@ def test_schema_1_still_ignores_further_columns(tmp_path):
 def test_a_later_schema_may_have_other_columns(tmp_path):
     (tmp_path / "t.csv").write_text("schema,gpu,M,N,K\n3,x,1,2,32\n")
     assert [row.cells["gpu"] for row in read_table(tmp_path / "t.csv").skipped] == ["x"]
+
+
+def test_a_column_of_notes_changes_no_meaning(tmp_path):
+    (tmp_path / "t.csv").write_text(LATER.replace("Block Size", "Notes"))
+    table = read_table(tmp_path / "t.csv")
+    assert ([row.us for row in table.rows], table.foreign) == ([9.5, 1.125], True)
