@@ -22,6 +22,19 @@ class Family:
     addresses_per_tile: bool = True  # a tile's rows of A, B and D must be under 4 GiB; else all
     prefetches_blindly: bool = False  # reads past its operands when the last K slice is short
 
+    @property
+    def notes(self) -> str:
+        """What sets it apart from the general family."""
+        traits = {
+            "alpha": self.applies_alpha,
+            "split-K in bf16": self.splits_k,
+            "plain B": not self.b_shuffled,
+            "whole tiles of M": not self.guards_rows,
+            "whole tiles of N": not self.guards_columns,
+            "operands under 4 GiB": not self.addresses_per_tile,
+        }
+        return ", ".join(trait for trait, holds in traits.items() if holds)
+
 
 FAMILIES = {
     family.name: family

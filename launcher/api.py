@@ -11,8 +11,8 @@ from f4gemm._once import warn_once
 from f4gemm.launcher import calls, ops
 from f4gemm.launcher.options import Options
 from f4gemm.launcher.tracing import is_traced
-from f4gemm.plan.problems import Rounding
 from f4gemm.quant.checks import check_flag
+from f4gemm.quant.constants import Rounding
 
 _DEFAULTS = Options()
 _AITER_DEFAULTS = Options(

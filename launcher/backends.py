@@ -1,7 +1,7 @@
 """Which driver runs a call, and the cache of bound calls that goes with that choice."""
 
 import threading
-from collections.abc import Callable, Hashable, Iterator
+from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager
 from contextvars import ContextVar
 from functools import cache
@@ -11,10 +11,10 @@ import torch
 
 from f4gemm._errors import ArgumentError
 from f4gemm._once import warn_once
+from f4gemm.gpus import GPUS, gpu_titles
 from f4gemm.launcher import settings
+from f4gemm.launcher.cache import CallCache
 from f4gemm.launcher.drivers.protocol import Driver
-
-MAX_CACHED_CALLS = 2048  # for each thread; prefill produces every M
 
 
 class Scope(threading.local):
@@ -26,13 +26,7 @@ class Scope(threading.local):
 
     def __init__(self, backend: str | Driver | None) -> None:
         self.backend = backend  # None: F4GEMM_BACKEND decides
-        self.calls: dict[Hashable, Callable[..., Any]] = {}
-
-    def remember(self, key: Hashable, call: Callable[..., Any]) -> None:
-        # Oldest out first: keeping the order of use would cost every hit.
-        if len(self.calls) >= MAX_CACHED_CALLS:
-            del self.calls[next(iter(self.calls))]
-        self.calls[key] = call
+        self.calls = CallCache()
 
 
 _DEFAULT = Scope(None)
@@ -79,7 +73,7 @@ def driver_for(device: torch.device) -> Driver | None:
         backend = native_backend(device)
         if backend == "reference" and device.type not in ("cpu", "meta"):
             warn_once(
-                f"f4gemm has kernels for gfx950 and Hopper GPUs, and {device} is neither: "
+                f"f4gemm has kernels for {gpu_titles(' and ')} GPUs, and {device} is neither: "
                 "using the reference backend, which is right but slow"
             )
     if backend == "reference":
@@ -96,12 +90,15 @@ def driver_for(device: torch.device) -> Driver | None:
 @cache
 def native_backend(device: torch.device) -> str:
     """The backend that `"auto"` gives tensors on `device`."""
+    gpu = GPUS.get(architecture(device))
+    return gpu.backend if gpu else "reference"
+
+
+def architecture(device: torch.device) -> str:
     if device.type != "cuda":
-        return "reference"
-    properties = torch.cuda.get_device_properties(device)
-    if torch.version.hip:
-        return "hip" if properties.gcnArchName.split(":")[0] == "gfx950" else "reference"
-    return "cuda" if (properties.major, properties.minor) == (9, 0) else "reference"
+        return device.type
+    gpu: Any = torch.cuda.get_device_properties(device)
+    return str(gpu.gcnArchName).split(":")[0] if torch.version.hip else f"sm{gpu.major}{gpu.minor}"
 
 
 _drivers: dict[tuple[str, torch.device], Driver] = {}
@@ -122,9 +119,9 @@ def _new_driver(backend: str, device: torch.device) -> Driver:
 
         return EmulatorDriver()
     if native_backend(device) != backend:
-        gpu = "a gfx950" if backend == "hip" else "a Hopper"
+        gpu = gpu_titles(" or ", backend)
         raise ArgumentError(
-            f"the backend is {backend!r}, which needs tensors on {gpu} GPU, but they are on "
+            f"the backend is {backend!r}, which needs tensors on a {gpu} GPU, but they are on "
             f"{device}; move them, or use the backend 'auto', 'reference' or 'emulator'"
         )
     if backend == "hip":

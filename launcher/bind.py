@@ -1,70 +1,79 @@
-"""A Plan and a driver become a function of addresses: the end of the hot path."""
+"""A Plan and a driver become a function of M and addresses: the end of the hot path."""
 
 import ctypes
 import struct
-from collections.abc import Callable, Mapping
-from typing import get_args
+from collections.abc import Callable, Iterator, Sequence
+from functools import partial
 
 import torch
 
 from f4gemm.launcher.drivers.protocol import Arguments, Driver
-from f4gemm.plan.launches import Buffer, Launch, Plan, Pointer
+from f4gemm.plan.launches import Dim3, Launch, Plan, Pointer
 from f4gemm.quant.constants import round_up
 
-# Takes the addresses of a, a_scale, b, b_scale, bias, out and out_scale; 0 for those unused.
-Run = Callable[[int, int, int, int, int, int, int], None]
-
-_POSITION = {buffer: position for position, buffer in enumerate(get_args(Buffer))}
+Run = Callable[[int, tuple[int, ...]], None]
 
 
-def bind(plan: Plan, driver: Driver, extents: Mapping[Buffer, int]) -> Run:
-    """Load the plan's kernels and pack their arguments, leaving only pointers to each call.
+def bind(plan: Plan, driver: Driver, names: Sequence[str] | None = None) -> Run:
+    """Load the plan's kernels and pack their arguments, leaving only M and pointers to each call.
 
-    The result rewrites its argument bytes in place, so it belongs to the calling thread.
+    The result takes an M of `plan.batch` and an address for each of `names`, which by default are
+    the plan's buffers. It rewrites its argument bytes in place, so it belongs to one thread.
     """
     _, ordinal, _, current_stream, empty, activate = driver.torch_device
-    extents = {**extents, "scratch": plan.scratch_bytes}
-    patches, enqueues = [], []
+    places = {name: (position, 0) for position, name in enumerate(names or plan.buffers)}
+    places |= {name: (-1, region.offset) for name, region in plan.scratch.items()}
+    pointers, sizes, steps = [], [], []
     with activate(ordinal):
         packed = None
         for launch in plan.launches:
             # A launch copies its arguments, so equal ones share their bytes and their patches.
             if packed != (launch.layout, launch.args):
                 packed = launch.layout, launch.args
-                arguments, pointers = _pack(launch)
+                arguments = (ctypes.c_char * round_up(launch.layout.size, 8))()
                 words = memoryview(arguments).cast("B").cast("Q")
-                patches += [(words, word, _POSITION[p.buffer], p.offset) for word, p in pointers]
-            enqueues.append(driver.prepare(launch, arguments, extents))
-    scratch_shape = (plan.scratch_bytes,) if plan.scratch_bytes else None
-    uint8 = torch.uint8
+                for name, offset, write in _writers(launch, arguments):
+                    if isinstance(value := launch.args[name], Pointer):
+                        position, start = places[value.buffer]
+                        pointers.append((words, offset // 8, position, start + value.offset))
+                    elif callable(value):
+                        sizes.append((write, value))
+                    else:
+                        write(value)
+            steps.append((launch.grid, driver.prepare(plan, launch, arguments)))
+    grids: list[Dim3] = [(0, 0, 0)] * len(steps)
+    enqueues = [(index, enqueue) for index, (_, enqueue) in enumerate(steps)]
+    regrids = [(index, grid) for index, (grid, _) in enumerate(steps)]
+    scratch_shape, uint8, last_m = (plan.scratch_bytes,) if plan.scratch else None, torch.uint8, 0
 
-    def run(
-        a: int, a_scale: int, b: int, b_scale: int, bias: int, out: int, out_scale: int
-    ) -> None:
+    def run(m: int, addresses: tuple[int, ...]) -> None:
+        nonlocal last_m
+        if m != last_m:
+            last_m = 0  # until all is patched, in case of an interrupt
+            for write, size in sizes:
+                write(size(m))
+            for index, grid_of in regrids:
+                grids[index] = grid_of(m)
+            last_m = m
         if scratch_shape:
             # Freed on return: torch hands it only to later work on the same stream.
             scratch = empty(scratch_shape, (1,), uint8)
-            addresses = (a, a_scale, b, b_scale, bias, out, out_scale, scratch.data_ptr())
-        else:
-            addresses = (a, a_scale, b, b_scale, bias, out, out_scale, 0)
-        for words, word, position, offset in patches:
+            addresses += (scratch.data_ptr(),)
+        for words, word, position, offset in pointers:
             words[word] = addresses[position] + offset
         stream = current_stream(ordinal)
-        for enqueue in enqueues:
-            enqueue(stream)
+        for index, enqueue in enqueues:
+            if 0 not in (grid := grids[index]):
+                enqueue(m, grid, stream)
 
     return run
 
 
-def _pack(launch: Launch) -> tuple[Arguments, list[tuple[int, Pointer]]]:
-    """The argument bytes, in whole 8-byte words, and the word that each pointer goes to."""
-    arguments = (ctypes.c_char * round_up(launch.layout.size, 8))()
+def _writers(
+    launch: Launch, arguments: Arguments
+) -> Iterator[tuple[str, int, Callable[[float], None]]]:
+    """Each argument that the launch names: its offset, and what stores a value there."""
     fields = {field.name: field for field in launch.layout.fields}
-    pointers = []
-    for name, value in launch.args.items():
+    for name in launch.args:
         _, offset, code = fields[name]
-        if isinstance(value, Pointer):
-            pointers.append((offset // 8, value))
-        else:
-            struct.pack_into("<" + code, arguments, offset, value)
-    return arguments, pointers
+        yield name, offset, partial(struct.Struct("<" + code).pack_into, arguments, offset)

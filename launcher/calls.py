@@ -1,30 +1,37 @@
 """The hot path: find this thread's bound call by the tensors' shapes, and run it.
 
-On a miss: validate -> select -> build -> bind. Nothing is keyed on an address, so whatever depends
-on one (alignment, overlap) is checked on every call.
+On a miss: validate -> select -> build -> bind. A key holds all that validation reads, except M and
+addresses. A bound call serves a range of M, and checks alignment and overlap on every call.
 """
 
-from collections.abc import Callable
-from functools import partial
+import math
+from collections.abc import Callable, Hashable
+from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Size, Tensor
 
+from f4gemm.gpus import GPUS
 from f4gemm.launcher import reference, rows, validate
 from f4gemm.launcher.backends import current_scope, driver_for
 from f4gemm.launcher.bind import bind
 from f4gemm.launcher.drivers.protocol import Driver
 from f4gemm.launcher.options import Options
-from f4gemm.launcher.select import planner_for, select
-from f4gemm.launcher.validate import Operands
-from f4gemm.plan.problems import ALIGNMENT, Problem, QuantizeProblem, Rounding
-from f4gemm.tables.misses import record_miss
+from f4gemm.launcher.select import Planned, plan_call
+from f4gemm.launcher.validate import Tensors
+from f4gemm.plan.batches import batch_range
+from f4gemm.plan.problems import ALIGNMENT, GemmProblem, QuantizeProblem
+from f4gemm.quant.constants import SCALE_TILE_ROWS, Rounding
+from f4gemm.tables import misses
 
-Gemm = Callable[[Tensor, Tensor | None, Tensor, Tensor, Tensor | None, Tensor | None], Tensor]
-Quantize = Callable[[Tensor], tuple[Tensor, Tensor]]
+# These take M and the shape of the first tensor, and then the tensors.
+Gemm = Callable[
+    [int, Size, Tensor, Tensor | None, Tensor, Tensor, Tensor | None, Tensor | None], Tensor
+]
+Quantize = Callable[[int, Size, Tensor], tuple[Tensor, Tensor]]
 
 # What describing a bad argument can raise. Validation then says what is wrong with it.
-_NOT_A_KEY = (AttributeError, TypeError, ValueError, RuntimeError)
+_NOT_A_KEY = (AttributeError, TypeError, ValueError, RuntimeError, LookupError, ZeroDivisionError)
 
 
 def gemm(
@@ -37,83 +44,118 @@ def gemm(
     options: Options,
 ) -> Tensor:
     """`alpha * A @ B.T + beta * bias`. Float `a` has no `a_scale`, and is quantized first."""
-    scope = current_scope()
+    cache = current_scope().calls
     try:
+        shape = a.shape
+        width = shape[-1]
+        m = a.numel() // width
         # Written out, since a helper would cost 0.1 µs a tensor, as would a tuple of strides.
         # fmt: off
         key = (
-            a.shape, a.is_contiguous() or a.stride(), a.dtype, a.get_device(), a.is_neg(),
+            width, len(shape), a.is_contiguous() or _spacing(a),
+            a.dtype, a.get_device(), a.is_neg(),
             b.shape, b.is_contiguous() or b.stride(), b.dtype, b.get_device(),
             b_scale.shape, b_scale.is_contiguous() or b_scale.stride(),
             b_scale.dtype, b_scale.get_device(),
             a_scale is None or (
-                a_scale.shape, a_scale.is_contiguous() or a_scale.stride(),
+                _scale_rows(a_scale, m), a_scale.is_contiguous() or _spacing(a_scale),
                 a_scale.dtype, a_scale.get_device(),
             ),
             bias is None or (
-                bias.shape, bias.is_contiguous() or bias.stride(),
+                bias.shape if bias.dim() == 1 else _token_rows(bias, shape),
+                bias.is_contiguous() or _spacing(bias),
                 bias.dtype, bias.get_device(), bias.is_neg(),
             ),
             out is None or (
-                out.shape, out.is_contiguous() or out.stride(),
+                out.shape[-1], out.shape[:-1] == shape[:-1], out.is_contiguous() or _spacing(out),
                 out.dtype, out.get_device(), out.is_neg(),
             ),
             options,
         )
         # fmt: on
-        call: Gemm | None = scope.calls.get(key)
+        call: Gemm | None = cache.find(key, m)
     except _NOT_A_KEY:
-        validate.gemm_problem(Operands(a, a_scale, b, b_scale, bias, out), options)
+        validate.gemm_problem(Tensors(a, a_scale, b, b_scale, bias, out), options)
         raise
     if call is None:
-        call = _new_gemm(Operands(a, a_scale, b, b_scale, bias, out), options)
-        scope.remember(key, call)
-    return call(a, a_scale, b, b_scale, bias, out)
+        batch, call = _new_gemm(Tensors(a, a_scale, b, b_scale, bias, out), options)
+        cache.add(key, batch, call)
+    return call(m, shape, a, a_scale, b, b_scale, bias, out)
 
 
 def quantize(x: Tensor, shuffle: bool, rounding: Rounding) -> tuple[Tensor, Tensor]:
-    scope = current_scope()
+    cache = current_scope().calls
     try:
-        key = (x.shape, x.stride(), x.dtype, x.get_device(), x.is_neg(), shuffle, rounding)
-        call: Quantize | None = scope.calls.get(key)
+        shape = x.shape
+        m, spacing = x.numel() // shape[-1], x.is_contiguous() or _spacing(x)
+        key = shape[-1], len(shape), spacing, x.dtype, x.get_device(), x.is_neg(), shuffle, rounding
+        call: Quantize | None = cache.find(key, m)
     except _NOT_A_KEY:
         validate.quantize_problem(x, shuffle, rounding)
         raise
     if call is None:
-        call = _new_quantize(x, shuffle, rounding)
-        scope.remember(key, call)
-    return call(x)
+        batch, call = _new_quantize(x, shuffle, rounding)
+        cache.add(key, batch, call)
+    return call(m, shape, x)
 
 
-def _new_gemm(operands: Operands, options: Options) -> Gemm:
-    problem = validate.gemm_problem(operands, options)
-    driver = driver_for(operands.a.device)
+def _spacing(tensor: Tensor) -> Hashable:
+    """Leaves out the shape if the rows are evenly spaced."""
+    strides = tensor.stride()
+    if len(strides) == 2 and strides[1] == 1:
+        return strides
+    step = rows.usable_stride(tensor, rows.ANY)
+    return (step,) if step else (tensor.shape, strides)
+
+
+def _scale_rows(scales: Tensor, m: int) -> Hashable:
+    """Scales may have more rows than M, so all that matters is whether they have enough."""
+    shape = scales.shape
+    held = scales.numel() // shape[-1]
+    return shape[-1], len(shape), held >= m, held - held % SCALE_TILE_ROWS >= m
+
+
+def _token_rows(bias: Tensor, a_shape: Size) -> Hashable:
+    """Leaves out M if the bias has one row, or one for each of A's."""
+    shape = bias.shape
+    if bias.numel() == shape[-1]:
+        return shape
+    return shape[-1] if shape[:-1] == a_shape[:-1] else (shape, a_shape)
+
+
+def _new_gemm(tensors: Tensors, options: Options) -> tuple[range, Gemm]:
+    problem = validate.gemm_problem(tensors, options)
+    driver, batch = driver_for(tensors.a.device), batch_range(problem.m)
     if problem.m == 0 or problem.n == 0:
-        return lambda *tensors: _empty_gemm(Operands._make(tensors), problem)
-    validate.check_memory(operands, options)
+        return batch, lambda _m, _shape, *tensors: _empty_gemm(Tensors._make(tensors), problem)
+    validate.check_memory(tensors, options)
     if driver is None:
-        return reference.bound_gemm(problem, options)
-    for tensor, required in zip(operands, validate.required_rows(options), strict=True):
+        product = reference.bound_gemm(problem, options)
+        return batch, lambda _m, _shape, *tensors: product(Tensors._make(tensors))
+    for tensor, required in zip(tensors, validate.required_rows(options), strict=True):
         if tensor is not None and rows.usable_stride(tensor, required) is None:
-            return lambda *tensors: _gemm_on_copies(Operands._make(tensors), options)
-    return _bound_gemm(problem, options, driver, (*operands.a.shape[:-1], problem.n))
+            return problem.batch, lambda _m, _shape, *t: _gemm_on_copies(Tensors._make(t), options)
+    planned = plan_call(problem, driver.device, options.kernel, options.splits)
+    call = _bound_gemm(planned, options, driver, tensors.a.dim())
+    untuned = planned.selection.origin in ("nearby", "model") and not problem.batch_invariant
+    return planned.plan.batch, _logging(call, problem) if untuned and misses.logged() else call
 
 
-def _bound_gemm(problem: Problem, options: Options, driver: Driver, shape: tuple[int, ...]) -> Gemm:
-    config, origin, _ = select(problem, driver.device, options.kernel, options.splits)
-    if origin in ("nearby", "model") and not problem.batch_invariant:
-        record_miss(problem.op, problem.m, problem.n, problem.k)
-    plan = planner_for(driver.device.arch).build(problem, config, driver.device)
-    extents = problem.extents()
-    run = bind(plan, driver, extents)
-
-    _, ordinal, current_device, _, empty, activate = driver.torch_device
-    strides, dtype = _dense_strides(shape), validate.TORCH_DTYPES[problem.out_dtype]
-    a_bytes, b_bytes, b_scale_bytes = extents["a"], extents["b"], extents["b_scale"]
-    a_scale_bytes, bias_bytes = extents.get("a_scale", 0), extents.get("bias", 0)
-    out_bytes = extents["out"]
+def _bound_gemm(planned: Planned, options: Options, driver: Driver, dimensions: int) -> Gemm:
+    problem, _, _, plan = planned
+    run = bind(plan, driver, Tensors._fields)
+    _, ordinal, current_device, _, _, activate = driver.torch_device
+    allocate = _allocator(driver, dimensions, problem.n, validate.TORCH_DTYPES[problem.out.format])
+    out_size = plan.buffers["out"].size
+    inputs = [
+        (Tensors._fields.index(name), buffer.size)
+        for name, buffer in plan.buffers.items()
+        if not buffer.writable
+    ]
 
     def call(
+        m: int,
+        shape: Size,
         a: Tensor,
         a_scale: Tensor | None,
         b: Tensor,
@@ -128,80 +170,86 @@ def _bound_gemm(problem: Problem, options: Options, driver: Driver, shape: tuple
         a_at, b_at, b_scale_at = a.data_ptr() or 1, b.data_ptr() or 1, b_scale.data_ptr() or 1
         a_scale_at = 0 if a_scale is None else a_scale.data_ptr() or 1
         bias_at = 0 if bias is None else bias.data_ptr() or 1
-        if (a_at | b_at | b_scale_at | a_scale_at | bias_at) % ALIGNMENT:
-            return _gemm_on_copies(Operands(a, a_scale, b, b_scale, bias, out), options)
+        out_at = 0 if out is None else out.data_ptr() or 1
+        if (a_at | b_at | b_scale_at | a_scale_at | bias_at | out_at) % ALIGNMENT:
+            return _gemm_on_copies(Tensors(a, a_scale, b, b_scale, bias, out), options)
         if out is None:
-            out = empty(shape, strides, dtype)
-            out_at = out.data_ptr()
-        else:
-            out_at = out.data_ptr() or 1
-            out_end = out_at + out_bytes
-            if (
-                out_at % ALIGNMENT
-                or (a_at < out_end and out_at < a_at + a_bytes)
-                or (b_at < out_end and out_at < b_at + b_bytes)
-                or (b_scale_at < out_end and out_at < b_scale_at + b_scale_bytes)
-                or (a_scale_at and a_scale_at < out_end and out_at < a_scale_at + a_scale_bytes)
-                or (bias_at and bias_at < out_end and out_at < bias_at + bias_bytes)
-            ):
-                return _gemm_on_copies(Operands(a, a_scale, b, b_scale, bias, out), options)
-        run(a_at, a_scale_at, b_at, b_scale_at, bias_at, out_at, 0)
+            out = allocate(shape)
+            run(m, (a_at, a_scale_at, b_at, b_scale_at, bias_at, out.data_ptr()))
+            return out
+        addresses = a_at, a_scale_at, b_at, b_scale_at, bias_at, out_at
+        out_end = out_at + out_size(m)
+        for position, size in inputs:
+            if (start := addresses[position]) < out_end and out_at < start + size(m):
+                return _gemm_on_copies(Tensors(a, a_scale, b, b_scale, bias, out), options)
+        run(m, addresses)
         return out
 
     return call
 
 
-def _gemm_on_copies(operands: Operands, options: Options) -> Tensor:
+def _logging(call: Gemm, problem: GemmProblem) -> Gemm:
+    """The miss log gets each M that a server meets, and not only the first of a range."""
+    op, n, k, precision = problem.op, problem.n, problem.k, problem.precision
+
+    def logging_call(m: int, *arguments: Any) -> Tensor:
+        misses.record_miss(op, m, n, k, precision)
+        return call(m, *arguments)
+
+    return logging_call
+
+
+def _gemm_on_copies(tensors: Tensors, options: Options) -> Tensor:
     """The slow path: refuse memory that cannot be used, and copy what kernels cannot read."""
-    validate.check_memory(operands, options)
-    *inputs, out = operands
+    validate.check_memory(tensors, options)
+    *inputs, out = tensors
     usable = [
         None if tensor is None else rows.made_usable(tensor, required)
         for tensor, required in zip(inputs, validate.required_rows(options), strict=False)
     ]
     if out is None or rows.is_usable(out, rows.ANY):
-        return gemm(*Operands._make([*usable, out]), options)
-    staged = gemm(*Operands._make([*usable, rows.usable_like(out, rows.ANY)]), options)
+        return gemm(*Tensors._make([*usable, out]), options)
+    staged = gemm(*Tensors._make([*usable, rows.usable_like(out, rows.ANY)]), options)
     out.detach().copy_(staged)
     return out
 
 
-def _empty_gemm(operands: Operands, problem: Problem) -> Tensor:
-    a, dtype = operands.a, validate.TORCH_DTYPES[problem.out_dtype]
-    if operands.out is not None:
-        return operands.out
+def _empty_gemm(tensors: Tensors, problem: GemmProblem) -> Tensor:
+    a, dtype = tensors.a, validate.TORCH_DTYPES[problem.out.format]
+    if tensors.out is not None:
+        return tensors.out
     return a.new_empty((*a.shape[:-1], problem.n), dtype=dtype)
 
 
-def _new_quantize(x: Tensor, shuffle: bool, rounding: Rounding) -> Quantize:
+def _new_quantize(x: Tensor, shuffle: bool, rounding: Rounding) -> tuple[range, Quantize]:
     problem = validate.quantize_problem(x, shuffle, rounding)
-    driver = driver_for(x.device)
-    if driver is None or problem.m == 0:
-        return partial(reference.quantize, problem)
+    driver, batch = driver_for(x.device), batch_range(problem.a.rows)
+    if driver is None or problem.a.rows == 0:
+        return batch, lambda _m, _shape, x: reference.quantize(problem, x)
     validate.check_has_memory("x", x)
     if rows.usable_stride(x, rows.ALIGNED) is None:
-        return partial(_quantize_a_copy, problem)
-    return _bound_quantize(problem, driver, x.shape[:-1])
+        return problem.batch, lambda _m, _shape, x: _quantize_a_copy(problem, x)
+    return batch, _bound_quantize(problem.for_batch(batch), driver, x.dim())
 
 
-def _bound_quantize(problem: QuantizeProblem, driver: Driver, leading: torch.Size) -> Quantize:
-    plan = planner_for(driver.device.arch).build_quantize(problem, driver.device)
-    run = bind(plan, driver, problem.extents())
-
+def _bound_quantize(problem: QuantizeProblem, driver: Driver, dimensions: int) -> Quantize:
+    run = bind(GPUS[driver.device.arch].build_quantize(problem), driver)
     _, ordinal, current_device, _, empty, activate = driver.torch_device
-    shape = (*leading, problem.k // 2)
-    scale_shape = problem.scale_shape if problem.shuffle else (*leading, problem.scale_shape[1])
-    strides, scale_strides, uint8 = _dense_strides(shape), _dense_strides(scale_shape), torch.uint8
+    uint8, scale_shape, shuffle = torch.uint8, problem.scale_shape, problem.shuffle
+    allocate = _allocator(driver, dimensions, problem.a.columns // 2, uint8)
+    scale_strides = scale_shape(1)[1], 1
+    allocate_plain = _allocator(driver, dimensions, scale_strides[0], uint8)
 
-    def call(x: Tensor) -> tuple[Tensor, Tensor]:
+    def call(m: int, shape: Size, x: Tensor) -> tuple[Tensor, Tensor]:
         if current_device() != ordinal:
             with activate(ordinal):
-                return quantize(x, problem.shuffle, problem.rounding)
+                return quantize(x, shuffle, problem.rounding)
         x_at = x.data_ptr() or 1
         if x_at % ALIGNMENT:
             return _quantize_a_copy(problem, x)
-        packed, scales = empty(shape, strides, uint8), empty(scale_shape, scale_strides, uint8)
-        run(x_at, 0, 0, 0, 0, packed.data_ptr(), scales.data_ptr())
+        packed = allocate(shape)
+        scales = empty(scale_shape(m), scale_strides, uint8) if shuffle else allocate_plain(shape)
+        run(m, (x_at, packed.data_ptr(), scales.data_ptr()))
         return packed, scales
 
     return call
@@ -212,8 +260,18 @@ def _quantize_a_copy(problem: QuantizeProblem, x: Tensor) -> tuple[Tensor, Tenso
     return quantize(rows.made_usable(x, rows.ALIGNED), problem.shuffle, problem.rounding)
 
 
-def _dense_strides(shape: tuple[int, ...]) -> tuple[int, ...]:
-    strides = [1]
-    for size in reversed(shape[1:]):
-        strides.append(strides[-1] * size)
-    return tuple(reversed(strides))
+def _allocator(
+    driver: Driver, dimensions: int, width: int, dtype: torch.dtype
+) -> Callable[[Size], Tensor]:
+    """Makes a dense tensor of the given shape, but with rows of `width`."""
+    empty = driver.torch_device.empty
+    if dimensions == 2:
+        return lambda shape: empty((shape[0], width), (width, 1), dtype)
+    if dimensions == 3:
+        return lambda size: empty((size[0], size[1], width), (size[1] * width, width, 1), dtype)
+
+    def allocate(shape: Size) -> Tensor:
+        sizes = *shape[:-1], width
+        return empty(sizes, tuple(math.prod(sizes[i + 1 :]) for i in range(dimensions)), dtype)
+
+    return allocate

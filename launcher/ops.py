@@ -12,16 +12,17 @@ from torch import Tensor
 
 from f4gemm.launcher import calls
 from f4gemm.launcher.options import Options
-from f4gemm.plan.problems import Rounding
-from f4gemm.quant.constants import BLOCK, shuffled_scale_shape
+from f4gemm.quant.constants import BLOCK, Rounding, shuffled_scale_shape
 
 _OPERANDS = "Tensor a, Tensor? a_scale, Tensor b, Tensor b_scale, Tensor? bias"
 # The fields of Options, in order, without the names that only error messages use.
 _OPTIONS = (
     'str rounding="even", str? kernel=None, SymInt? splits=None, ScalarType? out_dtype=None, '
     "SymInt? n=None, bool b_shuffled=True, bool scales_shuffled=True, float alpha=1.0, "
-    "float beta=1.0, bool batch_invariant=False, bool zero_padded=False"
+    "float beta=1.0, bool batch_invariant=False, bool zero_padded=False, "
+    'str precision="w4a4"'
 )
+_BEFORE_NAMES = Options._fields.index("names")
 
 
 def gemm(
@@ -33,7 +34,8 @@ def gemm(
     out: Tensor | None,
     options: Options,
 ) -> Tensor:
-    *fields, _names, _precision = options  # not a slice, which older Dynamo cannot take of a NamedTuple
+    *fields, _names, precision = options  # older Dynamo cannot slice a NamedTuple
+    fields.append(precision)
     if out is None:
         result: Tensor = torch.ops.f4gemm.gemm(a, a_scale, b, b_scale, bias, *fields)
         return result
@@ -46,16 +48,23 @@ def quantize(x: Tensor, shuffle: bool, rounding: Rounding) -> tuple[Tensor, Tens
     return packed, scales
 
 
+def _options(fields: tuple[Any, ...]) -> Options:
+    """torch leaves out the last arguments if they have their defaults."""
+    if len(fields) <= _BEFORE_NAMES:
+        return Options(*fields)
+    return Options(*fields[:-1])._replace(precision=fields[-1])
+
+
 def _gemm(
     a: Tensor, a_scale: Tensor | None, b: Tensor, b_scale: Tensor, bias: Tensor | None, *fields: Any
 ) -> Tensor:
-    return calls.gemm(a, a_scale, b, b_scale, bias, None, Options(*fields))
+    return calls.gemm(a, a_scale, b, b_scale, bias, None, _options(fields))
 
 
 def _gemm_fake(
     a: Tensor, a_scale: Tensor | None, b: Tensor, b_scale: Tensor, bias: Tensor | None, *fields: Any
 ) -> Tensor:
-    options = Options(*fields)
+    options = _options(fields)
     n = b.shape[0] if options.n is None else options.n
     return a.new_empty((*a.shape[:-1], n), dtype=options.out_dtype or torch.bfloat16)
 
@@ -69,7 +78,7 @@ def _gemm_into(
     out: Tensor,
     *fields: Any,
 ) -> None:
-    calls.gemm(a, a_scale, b, b_scale, bias, out, Options(*fields))
+    calls.gemm(a, a_scale, b, b_scale, bias, out, _options(fields))
 
 
 def _quantize_fake(x: Tensor, shuffle: bool, rounding: Rounding) -> tuple[Tensor, Tensor]:

@@ -1,4 +1,4 @@
-"""Tensors become a Problem, or an error that names the argument. Runs only on a cache miss."""
+"""Tensors become a problem, or an error that names the argument. Runs only on a cache miss."""
 
 import math
 import reprlib
@@ -12,15 +12,15 @@ from f4gemm._once import warn_once
 from f4gemm.launcher import rows, settings
 from f4gemm.launcher.options import Options
 from f4gemm.plan.problems import (
-    ALIGNMENT,
-    FLOAT_BYTES,
+    BITS,
     MAX_K,
     MAX_M,
     MAX_N,
-    Float,
-    Problem,
+    Epilogue,
+    Format,
+    GemmProblem,
+    Operand,
     QuantizeProblem,
-    Rounding,
 )
 from f4gemm.quant.checks import (
     FLOAT_DTYPES,
@@ -30,9 +30,9 @@ from f4gemm.quant.checks import (
     check_rounding,
     check_tensor,
 )
-from f4gemm.quant.constants import BLOCK, round_up, shuffled_scale_shape
+from f4gemm.quant.constants import BLOCK, Rounding, check_precision, round_up, shuffled_scale_shape
 
-FLOATS: dict[torch.dtype, Float] = {
+FLOATS: dict[torch.dtype, Format] = {
     torch.bfloat16: "bf16",
     torch.float16: "fp16",
     torch.float32: "fp32",
@@ -41,7 +41,7 @@ TORCH_DTYPES = {name: dtype for dtype, name in FLOATS.items()}
 _FLOAT32_MAX = torch.finfo(torch.float32).max
 
 
-class Operands(NamedTuple):
+class Tensors(NamedTuple):
     """`a` is float, or packed fp4 if `a_scale` is given."""
 
     a: torch.Tensor
@@ -53,15 +53,15 @@ class Operands(NamedTuple):
 
 
 def required_rows(options: Options) -> tuple[rows.Spacing, ...]:
-    """What kernels require of each of the Operands."""
+    """What kernels require of each of the Tensors."""
     b = rows.DENSE if options.b_shuffled else rows.ALIGNED
     scales = rows.DENSE if options.scales_shuffled else rows.ANY
     return rows.ALIGNED, scales, b, scales, rows.ALIGNED, rows.ANY
 
 
-def gemm_problem(operands: Operands, options: Options) -> Problem:
+def gemm_problem(tensors: Tensors, options: Options) -> GemmProblem:
     """Check a call. An operand that has to be copied gets its copy's stride; m or n may be 0."""
-    a, a_scale, b, b_scale, bias, out = operands
+    a, a_scale, b, b_scale, bias, out = tensors
     a_name, a_scale_name, b_name, b_scale_name = options.names
     _refuse_jit_trace()
     _check_options(options)
@@ -81,6 +81,10 @@ def gemm_problem(operands: Operands, options: Options) -> Problem:
             "first are used; is it another weight's?"
         )
     if a_scale is not None:
+        if options.precision != "w4a4":
+            raise ArgumentError(
+                f"{a_name} is already MXFP4, so it cannot run at {options.precision}"
+            )
         _check_scales(a_scale_name, a_scale, a.device, m, k, options.scales_shuffled)
     if bias is not None:
         _check_bias(bias, a, n)
@@ -90,33 +94,25 @@ def gemm_problem(operands: Operands, options: Options) -> Problem:
 
     a_stride, a_scale_stride, b_stride, b_scale_stride, bias_stride, out_stride = (
         _stride(tensor, required)
-        for tensor, required in zip(operands, required_rows(options), strict=True)
+        for tensor, required in zip(tensors, required_rows(options), strict=True)
     )
-    bias = bias if options.beta != 0 else None  # not even its NaNs may reach the result
-    out_stride = out_stride or n * FLOAT_BYTES[out_dtype]
-    return Problem(
-        op="quant_gemm" if a_scale is None else "gemm",
-        m=m,
-        n=n,
-        k=k,
-        a_dtype=FLOATS[a.dtype] if a_scale is None else "fp4",
-        a_stride=a_stride,
-        a_scale_stride=a_scale_stride,
-        b_stride=b_stride,
-        b_scale_stride=b_scale_stride,
-        out_stride=out_stride,
-        out_dtype=out_dtype,
-        out_aligned=out_stride % ALIGNMENT == 0,
-        b_shuffled=bool(options.b_shuffled),
-        scales_shuffled=bool(options.scales_shuffled),
+    epilogue = Epilogue(float(options.alpha))
+    if bias is not None and options.beta != 0:  # otherwise not even its NaNs may reach the result
+        added = Operand(FLOATS[bias.dtype], m, n, 0 if bias.numel() == n else bias_stride)
+        epilogue = Epilogue(epilogue.alpha, float(options.beta), added)
+    blocks, shuffled = k // BLOCK, bool(options.scales_shuffled)
+    return GemmProblem(
+        a=Operand(FLOATS[a.dtype] if a_scale is None else "fp4", m, k, a_stride),
+        a_scale=None if a_scale is None else Operand("e8m0", m, blocks, a_scale_stride, shuffled),
+        b=Operand("fp4", n, k, b_stride, bool(options.b_shuffled)),
+        b_scale=Operand("e8m0", n, blocks, b_scale_stride, shuffled, options.zero_padded),
+        out=Operand(out_dtype, m, n, out_stride or n * BITS[out_dtype] // 8),
+        batch=range(m, m + 1),
+        precision=options.precision,
         rounding=options.rounding,
-        alpha=float(options.alpha),
-        beta=0.0 if bias is None else float(options.beta),
-        bias_dtype=None if bias is None else FLOATS[bias.dtype],
-        bias_stride=0 if bias is None or bias.numel() == n else bias_stride,
+        epilogue=epilogue,
         batch_invariant=options.batch_invariant or settings.batch_invariant(),
         aiter_only=settings.aiter_only(),
-        zero_padded=options.zero_padded,
     )
 
 
@@ -126,16 +122,17 @@ def quantize_problem(x: torch.Tensor, shuffle: bool, rounding: Rounding) -> Quan
     check_flag("shuffle", shuffle)
     check_tensor("x", x, FLOAT_DTYPES)
     m, k = _rows_and_k("x", x, values_per_element=1)
-    return QuantizeProblem(m, k, FLOATS[x.dtype], _stride(x, rows.ALIGNED), bool(shuffle), rounding)
+    a = Operand(FLOATS[x.dtype], m, k, _stride(x, rows.ALIGNED))
+    return QuantizeProblem(a, range(m, m + 1), bool(shuffle), rounding)
 
 
-def check_memory(operands: Operands, options: Options) -> None:
+def check_memory(tensors: Tensors, options: Options) -> None:
     """Check what the cache key does not cover: that memory exists, and `out` has its own."""
     names = *options.names, "bias", "out"
-    present = [(name, t) for name, t in zip(names, operands, strict=True) if t is not None]
+    present = [(name, t) for name, t in zip(names, tensors, strict=True) if t is not None]
     for name, tensor in present:
         check_has_memory(name, tensor)
-    if (out := operands.out) is None or out.numel() == 0:
+    if (out := tensors.out) is None or out.numel() == 0:
         return
     start, end = out.data_ptr(), out.data_ptr() + rows.span(out)
     for name, tensor in present[:-1]:
@@ -161,6 +158,7 @@ def _refuse_jit_trace() -> None:
 
 def _check_options(options: Options) -> None:
     check_rounding(options.rounding)
+    check_precision(options.precision)
     if options.kernel is not None and not isinstance(options.kernel, str):
         raise ArgumentError(f"kernel is {options.kernel!r}; pass a name that `f4gemm list` shows")
     if options.splits is not None and not (type(options.splits) is int and options.splits >= 1):

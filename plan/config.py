@@ -1,4 +1,4 @@
-"""What a table row or a cost model decides."""
+"""What a table row or a cost model decides, and the device that it decides for."""
 
 from typing import Literal, NamedTuple
 
@@ -18,3 +18,10 @@ class Config(NamedTuple):
     def log2_splits(self) -> int:
         """aiter's `splitK`: the power of two that holds `splits`."""
         return (self.splits - 1).bit_length()
+
+
+class Device(NamedTuple):
+    """All that planning may know of a GPU."""
+
+    arch: str
+    compute_units: int

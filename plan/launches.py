@@ -1,32 +1,44 @@
-"""A Plan: code, argument values and grids. Immutable, printable, and built without a GPU."""
+"""A Plan: code, argument values and grids. Immutable, printable, and built without a GPU.
 
-from collections.abc import Mapping
+Two things are left to each call: its addresses, and its M.
+"""
+
+import operator
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
-from typing import Literal, NamedTuple, Protocol
+from typing import NamedTuple, Protocol
 
 from f4gemm.plan.config import Config
 
-Arch = Literal["gfx950", "sm90"]
-Buffer = Literal["a", "a_scale", "b", "b_scale", "bias", "out", "out_scale", "scratch"]
 Dim3 = tuple[int, int, int]
+OfM = Callable[[int], int]  # a number that follows the call's M
+Grid = Callable[[int], Dim3]  # likewise. An M that gives no workgroups skips the launch.
 
-
-class Device(NamedTuple):
-    """All that planning may know of a GPU."""
-
-    arch: Arch
-    compute_units: int
-
-
-# What planning assumes when there is no GPU: MI350X and MI355X; H100 SXM and H200.
-DEVICES: dict[Arch, Device] = {"gfx950": Device("gfx950", 256), "sm90": Device("sm90", 132)}
+M: OfM = operator.index  # the call's M itself
 
 
 class Pointer(NamedTuple):
-    """An address that is known only at the call: one of its buffers, plus bytes."""
+    """One of the Plan's buffers or scratch regions, plus bytes."""
 
-    buffer: Buffer
+    buffer: str
     offset: int = 0
+
+
+Args = Mapping[str, int | float | Pointer | OfM]
+
+
+class Rows(NamedTuple):
+    """A matrix as a kernel takes it: its first byte, and the bytes from one row to the next."""
+
+    pointer: Pointer
+    stride: int
+
+    def from_row(self, row: int) -> "Rows":
+        buffer, offset = self.pointer
+        return Rows(Pointer(buffer, offset + row * self.stride), self.stride)
+
+    def named(self, name: str) -> Args:
+        return {name: self.pointer, f"{name}_stride": self.stride}
 
 
 class Field(NamedTuple):
@@ -59,19 +71,48 @@ class Kernel(Protocol):
 class Launch:
     kernel: Kernel
     layout: ArgLayout
-    args: Mapping[str, int | float | Pointer]
-    grid: Dim3
+    args: Args
+    grid: Grid
     block: Dim3
     lds_bytes: int = 0  # dynamic only, as the launch call takes it
-    starts_early: bool = False  # sm90: may begin before the previous kernel ends, and waits itself
-    cluster: int = 1  # sm90: blocks along x that run together and share their shared memory
+    starts_early: bool = False  # may begin before the previous kernel ends, and waits itself
+    cluster: int = 1  # blocks along x that run together and share their shared memory
+
+    def args_at(self, m: int) -> dict[str, int | float | Pointer]:
+        return {name: value(m) if callable(value) else value for name, value in self.args.items()}
+
+
+class Buffer(NamedTuple):
+    """Memory that the caller brings."""
+
+    size: OfM  # from its first byte to its last
+    writable: bool = False
+
+
+class Region(NamedTuple):
+    """A part of the scratch memory, which is uninitialized."""
+
+    offset: int
+    size: int
 
 
 @dataclass(frozen=True, slots=True)
 class Plan:
-    """Launches in stream order. Scratch starts as garbage and is aligned to 256 bytes."""
+    """Launches in stream order, for any M in `batch`."""
 
-    arch: Arch
     config: Config
+    batch: range
+    buffers: Mapping[str, Buffer]
+    scratch: Mapping[str, Region]
     launches: tuple[Launch, ...]
-    scratch_bytes: int = 0
+
+    @property
+    def scratch_bytes(self) -> int:
+        return max(map(sum, self.scratch.values()), default=0)
+
+    def size_of(self, name: str, m: int) -> int:
+        """Of a buffer or a region."""
+        return self.scratch[name].size if name in self.scratch else self.buffers[name].size(m)
+
+    def launches_at(self, m: int) -> list[Launch]:
+        return [launch for launch in self.launches if all(launch.grid(m))]

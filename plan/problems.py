@@ -1,20 +1,23 @@
-"""A validated call, reduced to the numbers that decide its launches.
+"""A validated call, reduced to what decides its launches. One problem type for each operation."""
 
-Strides are in bytes between rows. Inner strides are 1, and every pointer and row stride of a float
-or fp4 input is a multiple of 16 bytes: validation copies what is not.
-"""
-
-from dataclasses import dataclass
-from typing import Literal
+from dataclasses import dataclass, replace
+from typing import Literal, NamedTuple
 
 from f4gemm.plan.config import Op
 from f4gemm.plan.launches import Buffer
-from f4gemm.quant.constants import BLOCK, round_up, shuffled_scale_shape
-from f4gemm.quant.constants import Rounding as Rounding
+from f4gemm.quant.constants import (
+    BLOCK,
+    SCALE_TILE_ROWS,
+    WEIGHT_TILE_ROWS,
+    Precision,
+    Rounding,
+    round_up,
+    shuffled_scale_shape,
+)
 
-Float = Literal["bf16", "fp16", "fp32"]
+Format = Literal["bf16", "fp16", "fp32", "fp4", "e8m0"]
 
-FLOAT_BYTES: dict[Float, int] = {"bf16": 2, "fp16": 2, "fp32": 4}
+BITS: dict[Format, int] = {"bf16": 16, "fp16": 16, "fp32": 32, "fp4": 4, "e8m0": 8}
 
 ALIGNMENT = 16
 
@@ -24,101 +27,140 @@ MAX_N = 1 << 22
 MAX_K = 1 << 20
 
 
-@dataclass(frozen=True, slots=True)
-class Problem:
-    """`out[m, n] = alpha * A @ B.T + beta * bias`, with m, n >= 1 and k a multiple of 32.
+class Operand(NamedTuple):
+    """A matrix in memory. Its first byte is aligned to 16, and its inner stride is 1.
 
-    Shuffled B holds pad16(n) rows; shuffled scales hold at least pad32(rows) rows; both are dense.
-    The content of padding is unknown. Every pointer is aligned to 16 bytes, but the rows of `out`
-    only if `out_aligned`, and the rows of unshuffled scales not at all.
+    A shuffled one is dense, and holds whole tiles of rows.
     """
 
-    op: Op
-    m: int
-    n: int
-    k: int
-    a_dtype: Float | Literal["fp4"]
-    a_stride: int
-    a_scale_stride: int  # 0 for quant_gemm
-    b_stride: int
-    b_scale_stride: int
-    out_stride: int
-    out_dtype: Float = "bf16"
-    out_aligned: bool = True  # the row stride is a multiple of 16 bytes
-    b_shuffled: bool = True
-    scales_shuffled: bool = True
-    rounding: Rounding = "even"
-    alpha: float = 1.0
-    beta: float = 0.0
-    bias_dtype: Float | None = None  # None: no bias is read
-    bias_stride: int = 0  # 0: one row for all
-    batch_invariant: bool = False  # a row's bits must not depend on m
-    aiter_only: bool = False  # gfx950: none of our own GEMM kernels may be chosen
-    zero_padded: bool = False  # the padding of B's shuffled scales is known to be 0x00
+    format: Format
+    rows: int
+    columns: int
+    stride: int  # bytes between rows; 0 repeats one row
+    shuffled: bool = False
+    zero_padded: bool = False  # otherwise the content of padding is unknown
 
     @staticmethod
-    def dense(op: Op, m: int, n: int, k: int) -> "Problem":
+    def dense(format: Format, rows: int, columns: int, shuffled: bool = False) -> "Operand":
+        held = shuffled_scale_shape(rows, columns)[1] if shuffled and format == "e8m0" else columns
+        return Operand(format, rows, columns, held * BITS[format] // 8, shuffled)
+
+    @property
+    def row_bytes(self) -> int:
+        return self.columns * BITS[self.format] // 8
+
+    def buffer(self, *, per_token: bool, writable: bool = False) -> Buffer:
+        """With `per_token` it has as many rows as a call's M."""
+        stride, row_bytes = self.stride, self.stride if self.shuffled else self.row_bytes
+        tile = WEIGHT_TILE_ROWS if self.format == "fp4" else SCALE_TILE_ROWS
+        rows, multiple = None if per_token else self.rows, tile if self.shuffled else 1
+        return Buffer(lambda m: (round_up(rows or m, multiple) - 1) * stride + row_bytes, writable)
+
+
+class Epilogue(NamedTuple):
+    """`alpha * sums + beta * bias`."""
+
+    alpha: float = 1.0
+    beta: float = 0.0
+    bias: Operand | None = None
+
+
+@dataclass(frozen=True, slots=True)
+class GemmProblem:
+    """`out = epilogue(A @ B.T)` for each M in `batch`. M, N >= 1, and K is a multiple of 32.
+
+    Float A has no `a_scale`, and is quantized as `precision` says. The strides of A, B and the bias
+    are multiples of 16; those of `out` and of unshuffled scales need not be. Both scales have the
+    same layout. Operands have the rows of the largest M.
+    """
+
+    a: Operand
+    a_scale: Operand | None
+    b: Operand
+    b_scale: Operand
+    out: Operand
+    batch: range
+    precision: Precision = "w4a4"
+    rounding: Rounding = "even"
+    epilogue: Epilogue = Epilogue()  # noqa: RUF009
+    batch_invariant: bool = False  # a row's bits must not depend on M
+    aiter_only: bool = False  # where aiter has kernels, ours run only when named
+
+    @staticmethod
+    def dense(op: Op, m: int, n: int, k: int, precision: Precision = "w4a4") -> "GemmProblem":
         """The call that a table row stands for: contiguous, shuffled, bf16, with no bias."""
-        scale_stride = shuffled_scale_shape(n, k // BLOCK)[1]
         packed = op == "gemm"
-        return Problem(
-            op=op,
-            m=m,
-            n=n,
-            k=k,
-            a_dtype="fp4" if packed else "bf16",
-            a_stride=k // 2 if packed else k * 2,
-            a_scale_stride=scale_stride if packed else 0,
-            b_stride=k // 2,
-            b_scale_stride=scale_stride,
-            out_stride=n * 2,
-            out_aligned=n % 8 == 0,
+        return GemmProblem(
+            a=Operand.dense("fp4" if packed else "bf16", m, k),
+            a_scale=Operand.dense("e8m0", m, k // BLOCK, shuffled=True) if packed else None,
+            b=Operand.dense("fp4", n, k, shuffled=True),
+            b_scale=Operand.dense("e8m0", n, k // BLOCK, shuffled=True),
+            out=Operand.dense("bf16", m, n),
+            batch=range(m, m + 1),
+            precision=precision,
         )
 
-    def extents(self) -> dict[Buffer, int]:
-        """The bytes of each buffer, first to last, that validation vouches for."""
-        m, n, k = self.m, self.n, self.k
-        a_row = k // 2 if self.a_dtype == "fp4" else k * FLOAT_BYTES[self.a_dtype]
-        b_rows = round_up(n, 16) if self.b_shuffled else n
-        extents: dict[Buffer, int] = {
-            "a": (m - 1) * self.a_stride + a_row,
-            "b": (b_rows - 1) * self.b_stride + k // 2,
-            "b_scale": self._scale_extent(n, self.b_scale_stride),
-            "out": (m - 1) * self.out_stride + n * FLOAT_BYTES[self.out_dtype],
-        }
-        if self.a_dtype == "fp4":
-            extents["a_scale"] = self._scale_extent(m, self.a_scale_stride)
-        if self.bias_dtype is not None:
-            extents["bias"] = (m - 1) * self.bias_stride + n * FLOAT_BYTES[self.bias_dtype]
-        return extents
+    @property
+    def op(self) -> Op:
+        return "quant_gemm" if self.a_scale is None else "gemm"
 
-    def _scale_extent(self, rows: int, stride: int) -> int:
-        if self.scales_shuffled:
-            return round_up(rows, 32) * stride
-        return (rows - 1) * stride + self.k // BLOCK
+    @property
+    def m(self) -> int:
+        """The largest."""
+        return self.a.rows
+
+    @property
+    def n(self) -> int:
+        return self.b.rows
+
+    @property
+    def k(self) -> int:
+        return self.b.columns
+
+    def for_batch(self, batch: range) -> "GemmProblem":
+        m, bias = batch[-1], self.epilogue.bias
+        return replace(
+            self,
+            a=self.a._replace(rows=m),
+            a_scale=self.a_scale and self.a_scale._replace(rows=m),
+            out=self.out._replace(rows=m),
+            epilogue=self.epilogue._replace(bias=bias and bias._replace(rows=m)),
+            batch=batch,
+        )
+
+    def operands(self) -> dict[str, Operand]:
+        """By the names that a Plan's pointers use."""
+        named = {"a": self.a, "a_scale": self.a_scale, "b": self.b, "b_scale": self.b_scale}
+        named |= {"bias": self.epilogue.bias, "out": self.out}
+        return {name: operand for name, operand in named.items() if operand}
+
+    def buffers(self) -> dict[str, Buffer]:
+        return {
+            name: operand.buffer(per_token=name not in ("b", "b_scale"), writable=name == "out")
+            for name, operand in self.operands().items()
+        }
 
 
 @dataclass(frozen=True, slots=True)
 class QuantizeProblem:
-    """Float `a[m, k]` to dense `out[m, k / 2]` and `out_scale`, padding included."""
+    """Float `a` to dense `out[M, K / 2]` and `out_scale`, padding included, for each M."""
 
-    m: int
-    k: int
-    a_dtype: Float
-    a_stride: int
+    a: Operand
+    batch: range
     shuffle: bool
     rounding: Rounding
 
-    @property
-    def scale_shape(self) -> tuple[int, int]:
-        plain = self.m, self.k // BLOCK
+    def for_batch(self, batch: range) -> "QuantizeProblem":
+        return replace(self, a=self.a._replace(rows=batch[-1]), batch=batch)
+
+    def scale_shape(self, m: int) -> tuple[int, int]:
+        plain = m, self.a.columns // BLOCK
         return shuffled_scale_shape(*plain) if self.shuffle else plain
 
-    def extents(self) -> dict[Buffer, int]:
-        """The bytes of each buffer, first to last, that validation vouches for."""
-        rows, columns = self.scale_shape
+    def buffers(self) -> dict[str, Buffer]:
+        _, scale_columns = self.scale_shape(1)
         return {
-            "a": (self.m - 1) * self.a_stride + self.k * FLOAT_BYTES[self.a_dtype],
-            "out": self.m * self.k // 2,
-            "out_scale": rows * columns,
+            "a": self.a.buffer(per_token=True),
+            "out": Buffer(lambda m: m * self.a.columns // 2, writable=True),
+            "out_scale": Buffer(lambda m: self.scale_shape(m)[0] * scale_columns, writable=True),
         }

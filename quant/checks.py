@@ -3,7 +3,7 @@
 import torch
 
 from f4gemm._errors import ArgumentError
-from f4gemm.quant.constants import BLOCK, PRECISIONS, ROUNDING_CARRY
+from f4gemm.quant.constants import BLOCK, ROUNDING_CARRY
 
 FLOAT_DTYPES = (torch.bfloat16, torch.float16, torch.float32)
 PACKED_DTYPES = (torch.uint8, torch.float4_e2m1fn_x2)
@@ -41,12 +41,6 @@ def check_rounding(rounding: object) -> None:
     if not isinstance(rounding, str) or rounding not in ROUNDING_CARRY:
         allowed = ", ".join(map(repr, ROUNDING_CARRY))
         raise ArgumentError(f"rounding is {rounding!r}; pass one of {allowed}")
-
-
-def check_precision(precision: object) -> None:
-    if not isinstance(precision, str) or precision not in PRECISIONS:
-        allowed = ", ".join(map(repr, PRECISIONS))
-        raise ArgumentError(f"precision is {precision!r}; pass one of {allowed}")
 
 
 def check_flag(name: str, value: object) -> None:

@@ -2,6 +2,8 @@
 
 from typing import Literal, get_args
 
+from f4gemm._errors import ArgumentError
+
 Rounding = Literal["even", "up", "floor"]
 Precision = Literal["w4a4", "w4a8", "w4a16"]  # bits of the weights and of the activations
 
@@ -21,6 +23,12 @@ WEIGHT_TILE_ROWS = 16  # shuffled weights: tiles of 16 rows x 1 block
 SCALE_TILE_ROWS = 32  # shuffled scales: tiles of 32 rows x 8 blocks
 SCALE_TILE_BLOCKS = 8
 SCALE_ROW_PADDING = 256  # aiter allocates shuffled scales in multiples of this many rows
+
+
+def check_precision(precision: object) -> None:
+    if not isinstance(precision, str) or precision not in PRECISIONS:
+        allowed = ", ".join(map(repr, PRECISIONS))
+        raise ArgumentError(f"precision is {precision!r}; pass one of {allowed}")
 
 
 def ceil_div(value: int, divisor: int) -> int:

@@ -3,8 +3,8 @@
 import torch
 
 from f4gemm._errors import ArgumentError
-from f4gemm.quant.checks import check_floats, check_precision, packed_bytes, scale_bytes
-from f4gemm.quant.constants import Precision, Rounding
+from f4gemm.quant.checks import check_floats, packed_bytes, scale_bytes
+from f4gemm.quant.constants import Precision, Rounding, check_precision
 from f4gemm.quant.format import dequantize, dequantize_mxfp8, quantize, quantize_mxfp8
 
 _CHUNK_BYTES = 1 << 21  # of packed B at a time, so its float copy stays within 32 MiB

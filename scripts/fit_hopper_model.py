@@ -16,16 +16,16 @@ import numpy as np
 import torch
 from scipy.optimize import least_squares
 
-from f4gemm.gpus.hopper import model, planner, tiles
+from f4gemm.gpus import HOPPER
+from f4gemm.gpus.hopper import model, tiles
 from f4gemm.launcher import calls
 from f4gemm.launcher.options import Options
 from f4gemm.plan.config import Config
-from f4gemm.plan.launches import DEVICES
-from f4gemm.plan.problems import Problem
+from f4gemm.plan.problems import GemmProblem
 from f4gemm.quant.layouts import shuffle_scales, shuffle_weight
 from f4gemm.tools import timing
 
-DEVICE = DEVICES["sm90"]
+DEVICE = HOPPER.device
 CONFIGS = 48  # of each shape, by the present model
 
 # None is in the benchmark, so its untuned set tests the model on layers that it has not seen.
@@ -41,16 +41,16 @@ Sample = tuple[tuple[int, int, int], Config, float]
 
 def measure() -> list[Sample]:
     shapes = [(m, *layer) for i, layer in enumerate(LAYERS) for m in BATCHES[i % 2]]
-    problems = [Problem.dense("quant_gemm", *shape) for shape in shapes]
-    work = {p: [config for config, _ in planner.rank(p, DEVICE)[:CONFIGS]] for p in problems}
-    plans = (planner.build(p, config, DEVICE) for p, configs in work.items() for config in configs)
+    problems = [GemmProblem.dense("quant_gemm", *shape) for shape in shapes]
+    work = {p: [config for config, _ in HOPPER.rank(p, DEVICE)[:CONFIGS]] for p in problems}
+    plans = (HOPPER.build(p, config, DEVICE) for p, configs in work.items() for config in configs)
     kernels = {launch.kernel for plan in plans for launch in plan.launches}
     with ThreadPoolExecutor() as pool:
         list(pool.map(lambda kernel: kernel.image(), kernels))
     return [sample for problem, configs in work.items() for sample in time_all(problem, configs)]
 
 
-def time_all(problem: Problem, configs: list[Config]) -> list[Sample]:
+def time_all(problem: GemmProblem, configs: list[Config]) -> list[Sample]:
     m, n, k = shape = problem.m, problem.n, problem.k
     torch.cuda.empty_cache()
     a, weight = (torch.randn(rows, k, device="cuda", dtype=torch.bfloat16) for rows in (m, n))
@@ -71,7 +71,7 @@ def time_all(problem: Problem, configs: list[Config]) -> list[Sample]:
 
 def estimate(sample: Sample, costs: model.Costs | None = None) -> float:
     shape, (kernel, splits), _ = sample
-    problem = Problem.dense("quant_gemm", *shape)
+    problem = GemmProblem.dense("quant_gemm", *shape)
     return model.estimate_us(problem, tiles.parse(kernel), splits, DEVICE, costs)
 
 

@@ -7,7 +7,7 @@ from typing import TypeVar
 from torch import nn
 
 from f4gemm._errors import ArgumentError, F4gemmWarning
-from f4gemm.plan.problems import Rounding
+from f4gemm.quant.constants import Rounding
 from f4gemm.serving import patterns
 from f4gemm.serving.linear import Linear, float_weight, is_float_layer
 

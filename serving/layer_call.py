@@ -9,8 +9,8 @@ from f4gemm._errors import ArgumentError
 from f4gemm.launcher import calls, ops
 from f4gemm.launcher.options import Options
 from f4gemm.launcher.tracing import is_traced
-from f4gemm.quant.checks import FLOAT_DTYPES, check_precision, check_rounding, check_tensor
-from f4gemm.quant.constants import BLOCK, Precision, Rounding
+from f4gemm.quant.checks import FLOAT_DTYPES, check_rounding, check_tensor
+from f4gemm.quant.constants import BLOCK, Precision, Rounding, check_precision
 from f4gemm.serving.weights import PackedWeight
 
 

@@ -4,8 +4,7 @@ from collections.abc import Mapping
 from typing import Any, NoReturn, Protocol
 
 from f4gemm._errors import ArgumentError
-from f4gemm.plan.problems import Rounding
-from f4gemm.quant.constants import BLOCK, ROUNDING_CARRY
+from f4gemm.quant.constants import BLOCK, ROUNDING_CARRY, Rounding
 from f4gemm.serving import patterns
 
 Json = Mapping[str, Any]

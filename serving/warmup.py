@@ -3,7 +3,6 @@
 import os
 from collections.abc import Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import replace
 from typing import Any
 
 import torch
@@ -15,16 +14,15 @@ from f4gemm.launcher.backends import driver_for
 from f4gemm.launcher.bind import bind
 from f4gemm.launcher.drivers.protocol import Driver
 from f4gemm.launcher.options import Options
-from f4gemm.launcher.select import planner_for, select
+from f4gemm.launcher.select import plan_call
 from f4gemm.plan.launches import Kernel, Plan
-from f4gemm.plan.problems import MAX_M, Problem
+from f4gemm.plan.problems import MAX_M, GemmProblem
 from f4gemm.quant.checks import FLOAT_DTYPES
 from f4gemm.serving.linear import Linear, whole_number
 
-# Every decode size, then steps of the tallest Hopper tile.
-BATCH_SIZES = (*range(1, 257), *range(384, 8193, 128))
+BATCH_SIZES = range(1, 8193)
 
-Call = tuple[torch.device, Problem]
+Call = tuple[torch.device, GemmProblem]
 
 
 def warmup(
@@ -36,7 +34,7 @@ def warmup(
     """Compile and load every kernel that the `Linear` layers of `model` use at these batch sizes.
 
     A batch size is the number of rows that a layer sees: tokens, over all sequences. The default is
-    1 to 256, then every 128 to 8192. `dtype` is that of the activations; by default, that of the
+    every size to 8192. `dtype` is that of the activations; by default, that of the
     model's float tensors, or bfloat16. Nothing is launched or allocated on the GPU.
 
     Returns the number of distinct kernels, which is 0 on the reference backend.
@@ -62,32 +60,33 @@ def one_row_call(weight: Tensor, scale: Tensor, bias: Tensor | None, options: Op
         raise ArgumentError("a layer is on the meta device; load its weights before the warmup")
     x = torch.empty(1, weight.shape[1] * 2, dtype=options.out_dtype, device="meta")
     bias = None if bias is None else bias.to("meta")
-    operands = validate.Operands(x, None, weight.to("meta"), scale.to("meta"), bias, None)
+    operands = validate.Tensors(x, None, weight.to("meta"), scale.to("meta"), bias, None)
     return weight.device, validate.gemm_problem(operands, options)
 
 
 def load_kernels(calls: Iterable[Call], batch_sizes: Sequence[int] = BATCH_SIZES) -> int:
-    first_use: dict[tuple[Driver, Kernel], tuple[Problem, Plan]] = {}
-    for driver, problem, plan in _plans(calls, batch_sizes):
+    first_use: dict[tuple[Driver, Kernel], Plan] = {}
+    for driver, plan in _plans(calls, batch_sizes):
         for launch in plan.launches:
-            first_use.setdefault((driver, launch.kernel), (problem, plan))
+            first_use.setdefault((driver, launch.kernel), plan)
     # NVRTC releases the GIL, and what it compiles here the driver then finds on disk.
     with ThreadPoolExecutor(min(16, os.cpu_count() or 1)) as pool:
         list(pool.map(lambda kernel: kernel.image(), {kernel for _, kernel in first_use}))
-    for (driver, _), (problem, plan) in first_use.items():
-        bind(plan, driver, problem.extents())
+    for (driver, _), plan in first_use.items():
+        bind(plan, driver)
     return len(first_use)
 
 
-def _plans(calls: Iterable[Call], sizes: Sequence[int]) -> Iterator[tuple[Driver, Problem, Plan]]:
+def _plans(calls: Iterable[Call], sizes: Sequence[int]) -> Iterator[tuple[Driver, Plan]]:
     for device, one_row in calls:
         if (driver := driver_for(device)) is None:
             continue
-        planner = planner_for(driver.device.arch)
+        planned = range(0)
         for m in sizes:
-            problem = replace(one_row, m=m)
-            config = select(problem, driver.device).config
-            yield driver, problem, planner.build(problem, config, driver.device)
+            if m not in planned:
+                plan = plan_call(one_row.for_batch(range(m, m + 1)), driver.device).plan
+                planned = plan.batch
+                yield driver, plan
 
 
 def _sizes(batch_sizes: Any) -> Sequence[int]:

@@ -18,7 +18,6 @@ from f4gemm.tables.records import read_text
 from f4gemm.tables.rows import Row, preference
 
 DATA = Path(__file__).with_name("data")
-ARCHES = ("gfx950", "sm90")
 
 _OUR_VARIABLE = "F4GEMM_TABLES"
 _AITER_VARIABLE = "AITER_CONFIG_GEMM_A4W4"

@@ -15,6 +15,10 @@ _HEADER = "op,M,N,K,precision\n"
 _started: set[str] = set()  # the logs that have this process's header
 
 
+def logged() -> bool:
+    return bool(os.environ.get(VARIABLE))
+
+
 def record_miss(op: Op, m: int, n: int, k: int, precision: Precision = "w4a4") -> None:
     """Append the shape if F4GEMM_MISS_LOG names a file. Never fails the call that missed."""
     if path := os.environ.get(VARIABLE):

@@ -6,11 +6,11 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from f4gemm.hsaco import catalog
+from f4gemm.gpus import GPUS
 from f4gemm.launcher import calls
 from f4gemm.launcher.options import Options
-from f4gemm.launcher.preview import Preview, preview
-from f4gemm.plan.launches import Launch, Plan
+from f4gemm.launcher.preview import preview
+from f4gemm.launcher.select import Planned
 from f4gemm.quant import reference
 from f4gemm.quant.format import quantize
 from f4gemm.quant.layouts import shuffle_scales, shuffle_weight
@@ -50,7 +50,7 @@ class Accuracy(NamedTuple):
 class Checked(NamedTuple):
     out: Tensor
     accuracy: Accuracy
-    preview: Preview | None  # None on the reference backend
+    preview: Planned | None  # None on the reference backend
 
 
 def random_matrix(rows: int, k: int, seed: int, device: torch.device) -> Tensor:
@@ -73,7 +73,7 @@ def checked_gemm(inputs: Inputs, options: Options) -> Checked:
     calls.gemm(*arguments)
 
     guards = torch.cat([guarded[:_GUARD_ROWS], guarded[-_GUARD_ROWS:]])
-    roundings = _bf16_partial_sums(planned.plan) if planned else 0
+    roundings = _bf16_partial_sums(planned) if planned else 0
     wrote_outside = bool((guards != _GUARD_VALUE).any())
     return Checked(out, compare(out, _exact(inputs, options), roundings, wrote_outside), planned)
 
@@ -107,15 +107,12 @@ def _exact(inputs: Inputs, options: Options) -> Tensor:
     return reference.gemm(packed, scales, b, b_scale, dtype=torch.float64)
 
 
-def slices_of_k(plan: Plan) -> int:
+def slices_of_k(planned: Planned) -> int:
     """How many really run, which for a short K is fewer than were asked for."""
-    return (_bf16_partial_sums(plan) or 1) if _aiter_launches(plan) else plan.config.splits
+    problem, device, _, plan = planned
+    return GPUS[device.arch].family(plan.config).slices(problem, plan.config)
 
 
-def _bf16_partial_sums(plan: Plan) -> int:
-    """aiter's objects add the slices of K in bf16, one for each z of their grid."""
-    return next((launch.grid[2] for launch in _aiter_launches(plan) if launch.grid[2] > 1), 0)
-
-
-def _aiter_launches(plan: Plan) -> list[Launch]:
-    return [launch for launch in plan.launches if isinstance(launch.kernel, catalog.AiterObject)]
+def _bf16_partial_sums(planned: Planned) -> int:
+    in_bf16 = GPUS[planned.device.arch].family(planned.plan.config).bf16_splits
+    return slices_of_k(planned) if in_bf16 and slices_of_k(planned) > 1 else 0

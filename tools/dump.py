@@ -13,10 +13,12 @@ from f4gemm.hsaco import catalog
 from f4gemm.hsaco.disassembly import disassemble
 from f4gemm.hsaco.manifest import BuiltObject
 from f4gemm.hsaco.reader import CodeObject, KernelInfo, read_code_object, read_image
+from f4gemm.plan.config import Config
+from f4gemm.plan.gpu import Gpu
+from f4gemm.plan.problems import GemmProblem
 from f4gemm.tools import kernel_names, options, output
-from f4gemm.tools.list import family_notes
 
-_HOPPER_SAMPLE_SHAPE = (8, 4096, 512)  # any will do that every tile can run
+_SAMPLE_SHAPE = (8, 4096, 512)  # any will do that every tile can run
 
 
 def command(
@@ -30,7 +32,7 @@ def command(
 
     Example: f4gemm dump 32x128 --asm
     """
-    found = _hopper(name, asm) if kernel_names.is_hopper(name) else _code_object(name, asm)
+    found = _describe(name, asm)
     if as_json:
         output.print_json(found)
         return
@@ -53,14 +55,18 @@ def command(
         output.say("\n".join(_listing_line(instruction) for instruction in listing))
 
 
-def _code_object(name: str, asm: bool) -> dict[str, Any]:
+def _describe(name: str, asm: bool) -> dict[str, Any]:
     ours = kernel_names.our_object(name)
     path: Path | None
     if os.path.exists(name):  # read as it is, so that an object we would refuse can be inspected
         path = Path(name).absolute()
         image = read_image(path)
     else:
-        obj = ours or kernel_names.aiter_object(name)
+        if ours is None:
+            gpu, _, short = kernel_names.find(name)
+            if not gpu.emulated:
+                return _compiled_on_use(gpu, short, asm)
+        obj = ours or catalog.resolve(name)
         image, path = obj.image(), obj.path
     code_object = read_code_object(image, repr(name))
     digest = hashlib.sha256(image).hexdigest()
@@ -81,7 +87,7 @@ def _identity(ours: BuiltObject | None, digest: str) -> dict[str, Any]:
         return {"name": ours.name, "source": "f4gemm"}
     for obj in catalog.known().values():
         if obj.sha256 == digest:
-            notes = family_notes(obj.family) or "any M, N in multiples of 32"
+            notes = obj.family.notes or "any M, N in multiples of 32"
             return {"name": obj.name, "source": "aiter", "family": obj.family.name, "notes": notes}
     return {"name": None, "source": "unknown"}
 
@@ -122,19 +128,14 @@ def _listing_line(instruction: dict[str, Any]) -> str:
     return f"{instruction['address']:06x}  {instruction['text']}{target}"
 
 
-def _hopper(name: str, asm: bool) -> dict[str, Any]:
-    from f4gemm.gpus.hopper import planner
-    from f4gemm.plan.config import Config
-    from f4gemm.plan.launches import DEVICES
-    from f4gemm.plan.problems import Problem
-
-    config = Config(planner.resolve(name))
+def _compiled_on_use(gpu: Gpu, name: str, asm: bool) -> dict[str, Any]:
     if asm:
         raise ArgumentError(
-            f"--asm disassembles gfx950 code, and {name!r} is a Hopper kernel; to see its SASS,"
-            " profile `f4gemm launch` with NVIDIA's Nsight Compute"
+            f"--asm disassembles gfx950 code, and {name!r} is a {gpu.title} kernel; to see its"
+            " SASS, profile `f4gemm launch` with NVIDIA's Nsight Compute"
         )
-    problem = Problem.dense("quant_gemm", *_HOPPER_SAMPLE_SHAPE)
+    family, _ = gpu.resolve(name)
+    problem = GemmProblem.dense("quant_gemm", *_SAMPLE_SHAPE, family.precisions[0])
     kernels = [
         {
             "symbol": launch.kernel.symbol,
@@ -144,6 +145,6 @@ def _hopper(name: str, asm: bool) -> dict[str, Any]:
                 for field, at, code in launch.layout.fields
             ],
         }
-        for launch in planner.build(problem, config, DEVICES["sm90"]).launches
+        for launch in gpu.build(problem, Config(name), gpu.device).launches
     ]
-    return {"name": config.kernel, "source": "f4gemm", "target": "sm90", "kernels": kernels}
+    return {"name": name, "source": family.source, "target": gpu.arch, "kernels": kernels}

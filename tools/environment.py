@@ -7,9 +7,10 @@ from importlib import metadata
 from typing import Any
 
 from f4gemm._errors import Error
+from f4gemm.gpus import GPUS
 from f4gemm.hsaco import catalog, search
 from f4gemm.hsaco.manifest import built_objects
-from f4gemm.tables.lookup import ARCHES, default_tables
+from f4gemm.tables.lookup import default_tables
 
 _PACKAGES = {
     "f4gemm": None,
@@ -59,13 +60,13 @@ def survey() -> tuple[dict[str, str], list[str]]:
 def _gpus() -> dict[str, str]:
     import torch
 
-    from f4gemm.launcher.backends import native_backend
+    from f4gemm.launcher.backends import architecture, native_backend
 
     found = {}
     for index in range(torch.cuda.device_count()):
         gpu: Any = torch.cuda.get_device_properties(index)
-        arch = gpu.gcnArchName if torch.version.hip else f"sm{gpu.major}{gpu.minor}"
-        backend = native_backend(torch.device("cuda", index))
+        device = torch.device("cuda", index)
+        arch, backend = architecture(device), native_backend(device)
         found[f"GPU {index}"] = (
             f"{gpu.name}, {arch}, {gpu.multi_processor_count} compute units: backend {backend}"
         )
@@ -99,6 +100,4 @@ def _our_objects() -> dict[str, str]:
 
 
 def _tables() -> dict[str, str]:
-    return {
-        f"{arch} tables": ", ".join(map(str, default_tables(arch))) or "none" for arch in ARCHES
-    }
+    return {f"{arch} tables": ", ".join(map(str, default_tables(arch))) or "none" for arch in GPUS}

@@ -7,8 +7,11 @@ from typing import Annotated, Any
 import typer
 
 from f4gemm._errors import ArgumentError
+from f4gemm.gpus import DEFAULT_ARCH
 from f4gemm.launcher.explanation import explain
 from f4gemm.tools import options, output
+
+_DEFAULT_ARCH = options.Arch(DEFAULT_ARCH)
 
 
 def command(
@@ -16,7 +19,7 @@ def command(
     n: Annotated[int, options.N_OPTION],
     k: Annotated[int, options.K_OPTION],
     op: options.Op = options.Operation.quant_gemm,
-    arch: Annotated[options.Arch, typer.Option(help="sm90 is Hopper.")] = options.Arch.gfx950,
+    arch: Annotated[options.Arch, typer.Option(help="sm90 is Hopper.")] = _DEFAULT_ARCH,
     table: Annotated[
         list[Path] | None,
         typer.Option(metavar="CSV", help="Use this table instead of the usual ones. Repeatable."),

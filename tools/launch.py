@@ -8,10 +8,8 @@ import typer
 
 from f4gemm._errors import ArgumentError
 from f4gemm._files import check_apart, check_writable
-from f4gemm.gpus.cdna import own
 from f4gemm.launcher.explanation import describe
-from f4gemm.launcher.select import planner_for
-from f4gemm.plan.launches import Arch
+from f4gemm.plan.gpu import Gpu
 from f4gemm.tools import kernel_names, options, output
 from f4gemm.tools.explain import print_choice
 
@@ -31,7 +29,7 @@ class Rounding(str, Enum):
 
 class Named(NamedTuple):
     kernel: str | None = None
-    arch: Arch | None = None
+    gpu: Gpu | None = None
     b_shuffled: bool = True
 
 
@@ -90,7 +88,7 @@ def command(
 
     if save is not None:
         _check_save(save, [spec for spec in (a, b, b_scale) if spec is not None])
-    target = targets.choose_target(backend.value, named.arch)
+    target = targets.choose_target(backend.value, named.gpu)
     request = launch_inputs.Request(m, n, k, a, b, b_scale, op.value, rounding.value, seed or 0)
     with target.entered() as driver:
         inputs = launch_inputs.make_inputs(request, target)
@@ -100,14 +98,20 @@ def command(
         chosen = Options(rounding.value, named.kernel, splits, b_shuffled=named.b_shuffled)
         checked = checked_gemm.checked_gemm(inputs, chosen)
     if splits and checked.preview:
-        slices = checked_gemm.slices_of_k(checked.preview.plan)
+        slices = checked_gemm.slices_of_k(checked.preview)
         if slices < splits:
             output.note(f"K={shape['k']} fills only {slices} of the {splits} slices asked for.")
     if save is not None:
         tensor_files.save_tensor(save, "out", checked.out)
 
     where = {"backend": target.backend, "device": target.description}
-    report = {**shape, "op": op.value, **where, **_outcome(checked, driver), "saved": save}
+    report = {
+        **shape,
+        "op": op.value,
+        **where,
+        **_outcome(checked, driver, shape["m"]),
+        "saved": save,
+    }
     (output.print_json if as_json else _print)(report)
     if not checked.accuracy.passed:
         raise typer.Exit(1)
@@ -116,17 +120,17 @@ def command(
 def _resolve(name: str | None) -> Named:
     if name is None:
         return Named()
-    if kernel_names.is_hopper(name):
-        return Named(planner_for("sm90").resolve(name), "sm90")
-    if ours := kernel_names.our_object(name):
-        if (kernel := own.resolve(ours.name)) is None:
-            raise ArgumentError(
-                f"{ours.name!r} is a support kernel, which runs when a GEMM needs it; name a GEMM"
-                f" kernel, such as '32x128' or {own.NAMES[0]!r}"
-            )
-        return Named(kernel, "gfx950")
-    obj = kernel_names.aiter_object(name)
-    return Named(obj.name, "gfx950", obj.family.b_shuffled)
+    ours = kernel_names.our_object(name)
+    try:
+        gpu, family, kernel = kernel_names.find(ours.name if ours else name)
+    except ArgumentError:
+        if ours is None:
+            raise
+        raise ArgumentError(
+            f"{ours.name!r} is a support kernel, which runs when a GEMM needs it; name a GEMM"
+            " kernel, such as '32x128' or another from `f4gemm list`"
+        ) from None
+    return Named(kernel, gpu, family.reads_shuffled_b(kernel))
 
 
 def _check_save(save: Path, inputs: list[str]) -> None:
@@ -143,16 +147,19 @@ def _note_if_slow(m: int, n: int, k: int) -> None:
         output.note(f"Emulating this shape may take {seconds:,.0f} s; Ctrl-C stops it.")
 
 
-def _outcome(checked: "Checked", driver: "Driver | None") -> dict[str, Any]:
+def _outcome(checked: "Checked", driver: "Driver | None", m: int) -> dict[str, Any]:
     from f4gemm.launcher.drivers.emulator import EmulatorDriver
 
     found: dict[str, Any] = {"kernel": None, "launches": []}
     if planned := checked.preview:
-        found = describe(planned.problem, planned.driver.device, planned.selection, planned.plan)
+        found = describe(planned, m)
         del found["ranking"], found["modelled"]
     if isinstance(driver, EmulatorDriver):
         for launch, (_, stats) in zip(found["launches"], driver.executed, strict=True):
             launch["emulated"] = vars(stats)
+            for counts in (stats.bytes_read, stats.bytes_written):
+                for region in found["scratch"].keys() & counts.keys():
+                    counts["scratch"] = counts.get("scratch", 0) + counts.pop(region)
     return found | {"accuracy": checked.accuracy._asdict(), "passed": checked.accuracy.passed}
 
 

@@ -1,16 +1,17 @@
 """Options that several commands share."""
 
 from enum import Enum
-from typing import Annotated
+from typing import TYPE_CHECKING, Annotated
 
 import typer
 
+from f4gemm.gpus import GPUS
 from f4gemm.quant import constants
 
-
-class Arch(str, Enum):
-    gfx950 = "gfx950"
-    sm90 = "sm90"
+if TYPE_CHECKING:
+    Arch = Enum
+else:
+    Arch = Enum("Arch", {arch: arch for arch in GPUS}, type=str)
 
 
 class Operation(str, Enum):

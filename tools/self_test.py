@@ -7,10 +7,9 @@ from typing import get_args
 import torch
 
 from f4gemm._errors import LaunchError
-from f4gemm.gpus.cdna import own
-from f4gemm.hsaco import catalog
 from f4gemm.launcher import api
 from f4gemm.launcher.options import Options
+from f4gemm.plan.family import Family
 from f4gemm.quant.constants import BLOCK, NAN_SCALE, Rounding
 from f4gemm.quant.format import quantize
 from f4gemm.quant.layouts import shuffle_scales, shuffle_weight
@@ -19,8 +18,6 @@ from f4gemm.tools.targets import Target
 
 Check = Callable[[], str]
 
-_AITER_SAMPLE = ("32x128", "128x512")  # the most used, and one that splits K
-
 
 def checks(target: Target, every_kernel: bool) -> Iterator[tuple[str, Check]]:
     device = target.device
@@ -28,25 +25,17 @@ def checks(target: Target, every_kernel: bool) -> Iterator[tuple[str, Check]]:
     for m, n, k in ((1, 256, 512), (37, 200, 1056), (130, 512, 256)):
         yield f"selected kernel, {m}x{n}x{k}", partial(_gemm, device, (m, n, k), Options())
     yield "extreme scales", partial(_extreme_scales, device)
-    if target.backend in ("hip", "emulator"):
-        yield from _gfx950_kernels(device, every_kernel)
+    for family in target.gpu.families if target.gpu else ():
+        yield from _kernels(family, device, every_kernel)
     if device.type == "cuda":
         yield "graph replay", partial(_graph_replay, device)
 
 
-def _gfx950_kernels(device: torch.device, every_kernel: bool) -> Iterator[tuple[str, Check]]:
-    """M and K are ragged, so that the hardware's range checks and our padding have work to do."""
-    for name in own.NAMES if every_kernel else own.NAMES[:1]:
-        options = Options(kernel=name, splits=3)
-        yield f"{name}, K split", partial(_gemm, device, (19, 144, 1824), options)
-    for name, obj in catalog.installed().items():
-        if every_kernel or name in _AITER_SAMPLE:
-            options = Options(kernel=name, b_shuffled=obj.family.b_shuffled)
-            shape = (obj.tile_m - 3, obj.tile_n, 832)
-            yield name, partial(_gemm, device, shape, options)
-            if obj.family.splits_k:
-                split = options._replace(splits=2)
-                yield f"{name}, K split", partial(_gemm, device, (*shape[:2], 1024), split)
+def _kernels(family: Family, device: torch.device, every: bool) -> Iterator[tuple[str, Check]]:
+    for (kernel, splits), shape, precision in family.self_tests(every):
+        shuffled = family.reads_shuffled_b(kernel)
+        options = Options(kernel=kernel, splits=splits, b_shuffled=shuffled, precision=precision)
+        yield kernel + ", K split" * (splits > 1), partial(_gemm, device, shape, options)
 
 
 def _quantizer(device: torch.device) -> str:

@@ -8,12 +8,17 @@ from typing import NamedTuple
 import torch
 
 from f4gemm._errors import ArgumentError, LaunchError
-from f4gemm.launcher.backends import driver_for, native_backend, use_backend, use_driver
+from f4gemm.gpus import DEFAULT_ARCH, GPUS, gpu_titles
+from f4gemm.launcher.backends import (
+    architecture,
+    driver_for,
+    native_backend,
+    use_backend,
+    use_driver,
+)
 from f4gemm.launcher.drivers.protocol import Driver
-from f4gemm.plan.launches import Arch
+from f4gemm.plan.gpu import Gpu
 
-_GPU_BACKENDS: dict[Arch, str] = {"gfx950": "hip", "sm90": "cuda"}
-_GPU_NAMES = {"hip": "gfx950 GPU", "cuda": "Hopper GPU"}
 _CPU = torch.device("cpu")
 
 
@@ -21,6 +26,13 @@ class Target(NamedTuple):
     backend: str
     device: torch.device
     description: str
+
+    @property
+    def gpu(self) -> Gpu | None:
+        """Whose kernels run here. None is the reference backend."""
+        if self.device.type == "cuda" and self.backend != "reference":
+            return GPUS[architecture(self.device)]
+        return None if self.backend == "reference" else GPUS[DEFAULT_ARCH]
 
     def free_bytes(self) -> int:
         if self.device.type == "cuda":
@@ -43,30 +55,30 @@ class Target(NamedTuple):
             raise LaunchError(f"{self.description}: {str(error).strip()}") from error
 
 
-def choose_target(backend: str, arch: Arch | None = None) -> Target:
-    """`arch` is that of a kernel that the user named."""
-    if arch is not None and backend not in _able_to_run(arch):
+def choose_target(backend: str, gpu: Gpu | None = None) -> Target:
+    """`gpu` is that of a kernel that the user named."""
+    if gpu and backend not in (able := ["auto", gpu.backend, *["emulator"] * gpu.emulated]):
         raise ArgumentError(
-            f"--backend {backend} cannot run a {arch} kernel; pass one of"
-            f" {', '.join(_able_to_run(arch))}, or name no kernel"
+            f"--backend {backend} cannot run a {gpu.arch} kernel; pass one of {', '.join(able)},"
+            " or name no kernel"
         )
     if backend == "reference":
         return Target(backend, _CPU, "plain torch on the CPU")
+    emulator = f"{gpu_titles(' or ', 'hip')} emulator on the CPU"
     if backend == "emulator":
-        return Target(backend, _CPU, "gfx950 emulator on the CPU")
-    wanted = [backend] if backend != "auto" else [_GPU_BACKENDS[arch]] if arch else [*_GPU_NAMES]
+        return Target(backend, _CPU, emulator)
+    wanted = [
+        each for each in ([gpu] if gpu else GPUS.values()) if backend in ("auto", each.backend)
+    ]
     for index in range(torch.cuda.device_count()):
         device = torch.device("cuda", index)
-        if (native := native_backend(device)) in wanted:
-            return Target(native, device, f"{torch.cuda.get_device_name(device)} ({device})")
-    absent = " or ".join(_GPU_NAMES[name] for name in wanted)
-    if backend == "auto" and arch != "sm90":
-        return Target("emulator", _CPU, f"gfx950 emulator on the CPU, as torch sees no {absent}")
+        if any(each.backend == native_backend(device) for each in wanted):
+            name = torch.cuda.get_device_name(device)
+            return Target(native_backend(device), device, f"{name} ({device})")
+    absent = " or ".join(f"{each.title} GPU" for each in wanted)
+    if backend == "auto" and any(each.emulated for each in wanted):
+        return Target("emulator", _CPU, f"{emulator}, as torch sees no {absent}")
     raise LaunchError(
         f"torch {torch.__version__} sees no {absent}; without one, gfx950 kernels run with"
         " --backend emulator"
     )
-
-
-def _able_to_run(arch: Arch) -> tuple[str, ...]:
-    return ("auto", _GPU_BACKENDS[arch], *(["emulator"] if arch == "gfx950" else []))

@@ -1,6 +1,5 @@
 """Launches of the kernels around a gfx950 GEMM: quantize, pad, zero and the epilogue."""
 
-from collections.abc import Mapping
 from functools import cache
 from typing import Literal, NamedTuple
 
@@ -8,82 +7,61 @@ from f4gemm._errors import LaunchError
 from f4gemm.gpus.cdna.source import geometry
 from f4gemm.gpus.cdna.source.geometry import DTYPE_CODES, GRID_Y, Tile
 from f4gemm.hsaco.manifest import built_objects
-from f4gemm.plan.launches import ArgLayout, Dim3, Field, Launch, Pointer
-from f4gemm.plan.problems import ALIGNMENT, Float, Problem
-from f4gemm.quant.constants import (
-    BLOCK,
-    ROUNDING_CARRY,
-    Rounding,
-    ceil_div,
-    round_up,
-    shuffled_scale_shape,
-)
+from f4gemm.plan.builder import PlanBuilder
+from f4gemm.plan.launches import ArgLayout, Args, Dim3, Field, Grid, Launch, M, OfM, Pointer, Rows
+from f4gemm.plan.problems import ALIGNMENT, GemmProblem, Operand, QuantizeProblem
+from f4gemm.quant.constants import BLOCK, ROUNDING_CARRY, Rounding, ceil_div
 
-Args = Mapping[str, int | float | Pointer]
+Count = int | OfM
 
 
-class Rows(NamedTuple):
-    """A matrix in memory: its first byte, and the bytes from one row to the next."""
+class Chunk(NamedTuple):
+    """The rows of a call that one launch takes."""
 
-    pointer: Pointer
-    stride: int
-
-    def from_row(self, row: int) -> "Rows":
-        buffer, offset = self.pointer
-        return Rows(Pointer(buffer, offset + row * self.stride), self.stride)
-
-    def named(self, name: str) -> Args:
-        return {name: self.pointer, f"{name}_stride": self.stride}
+    first: int = 0
+    rows: OfM = M
 
 
-class Draft:
-    """A Plan in the making: its launches so far, and the scratch that they take."""
+def chunks(largest_m: int, height: int) -> list[Chunk]:
+    """A smaller M leaves the last ones empty, and their launches are skipped."""
 
-    def __init__(self) -> None:
-        self.launches: list[Launch] = []
-        self.scratch_bytes = 0
+    def chunk(first: int) -> Chunk:
+        return Chunk(first, lambda m: min(max(m - first, 0), height))
 
-    def reserve(self, rows: int, stride: int) -> Rows:
-        start = round_up(self.scratch_bytes, 256)
-        self.scratch_bytes = start + rows * stride
-        return Rows(Pointer("scratch", start), stride)
+    return [Chunk()] if largest_m <= height else list(map(chunk, range(0, largest_m, height)))
+
+
+def plan_quantize(plan: PlanBuilder, problem: QuantizeProblem) -> str:
+    packed = Rows(Pointer("out"), problem.a.columns // 2)
+    scales = Rows(Pointer("out_scale"), problem.scale_shape(1)[1])
+    shuffled_rows: Count = (lambda m: problem.scale_shape(m)[0]) if problem.shuffle else 0
+    plan.add(quantize(problem.a, packed, scales, problem.rounding, shuffled_rows))
+    return f"quantize_{problem.a.format}"
 
 
 def quantize(
-    a: Rows,
-    packed: Rows,
-    scales: Pointer,
-    *,
-    m: int,
-    k: int,
-    dtype: Float,
-    rounding: Rounding,
-    shuffle: bool,
-    scale_rows: int | None = None,
+    a: Operand, packed: Rows, scales: Rows, rounding: Rounding, shuffled_rows: Count
 ) -> Launch:
-    """Plain scales are dense `[m, k / 32]`; shuffled ones are `[scale_rows, pad8(k / 32)]`.
-
-    Their padding is 0. `scale_rows` is any multiple of 32 that holds m, and pad256(m) by default.
+    """The scales are dense. They are plain if `shuffled_rows` is 0, and otherwise have that many
+    rows, a multiple of 32, and padding of 0.
     """
-    blocks = k // BLOCK
-    rows, columns = shuffled_scale_shape(m, blocks) if shuffle else (m, blocks)
-    rows = scale_rows if shuffle and scale_rows else rows
+    rows = shuffled_rows or M
     arguments = {
-        **a.named("a"),
+        **Rows(Pointer("a"), a.stride).named("a"),
         **packed.named("packed"),
-        "m": m,
-        "blocks": blocks,
+        "m": M,
+        "blocks": a.columns // BLOCK,
         "carry": ROUNDING_CARRY[rounding],
-        "scales": scales,
+        "scales": scales.pointer,
         "scale_rows": rows,
-        "scale_stride": columns,
-        "shuffled": int(shuffle),
+        "scale_stride": scales.stride,
+        "shuffled": int(bool(shuffled_rows)),
     }
-    grid = _cover(geometry.QUANTIZE_TILE, rows, columns)
-    return launch(f"quantize_{dtype}", grid, arguments)
+    grid = _cover(geometry.QUANTIZE_TILE, rows, scales.stride)
+    return launch(f"quantize_{a.format}", grid, arguments)
 
 
-def zero(dst: Rows, *, rows: int, row_bytes: int) -> Launch:
+def zero(dst: Rows, *, rows: Count, row_bytes: int) -> Launch:
     """Zeroes rows of any alignment, and leaves the gaps between them alone."""
     if not any(value % ALIGNMENT for value in (dst.pointer.offset, dst.stride, row_bytes)):
         return copy(dst, dst, rows=0, row_bytes=0, padded_rows=rows, padded_row_bytes=row_bytes)
@@ -95,9 +73,9 @@ def copy(
     src: Rows,
     dst: Rows,
     *,
-    rows: int,
+    rows: Count,
     row_bytes: int,
-    padded_rows: int | None = None,
+    padded_rows: Count | None = None,
     padded_row_bytes: int | None = None,
 ) -> Launch:
     """Copies `src` and pads it with zeros. Pointers, strides and widths are multiples of 16."""
@@ -114,69 +92,68 @@ def copy(
 
 
 def pad_scales(
-    src: Rows, dst: Pointer, *, rows: int, blocks: int, padded_rows: int, shuffled: bool
+    src: Rows, dst: Rows, *, rows: Count, blocks: int, padded_rows: int, shuffled: bool
 ) -> Launch:
     """Shuffled or plain `src` as dense shuffled `[padded_rows, pad8(blocks)]`, with padding 0."""
-    _, columns = shuffled_scale_shape(rows, blocks)
     arguments = {
         **src.named("src"),
-        **Rows(dst, columns).named("dst"),
+        **dst.named("dst"),
         "rows": rows,
         "blocks": blocks,
         "shuffled": int(shuffled),
         "padded_rows": padded_rows,
     }
-    return launch("pad_scales", _cover(geometry.PAD_SCALES_TILE, padded_rows, columns), arguments)
+    grid = _cover(geometry.PAD_SCALES_TILE, padded_rows, dst.stride)
+    return launch("pad_scales", grid, arguments)
 
 
 def epilogue(
-    problem: Problem,
+    problem: GemmProblem,
     src: Rows,
-    src_dtype: Literal["bf16", "fp32"],
-    *,
+    src_format: Literal["bf16", "fp32"],
     alpha: float,
     splits: int = 1,
     split_stride: int = 0,
-    rows: range | None = None,
+    chunk: Chunk = Chunk(),  # noqa: B008
 ) -> Launch:
     """`out = alpha * (the sum of src's splits) + beta * bias`. `src` may be `out` itself.
 
-    With `rows`, `src` holds only those rows of the problem.
+    `src` holds only the rows of `chunk`.
     """
-    rows = rows or range(problem.m)
     arguments = {
         **src.named("src"),
-        **output_arguments(problem, rows.start, alpha),
+        **output_arguments(problem, chunk.first, alpha),
         "split_stride": split_stride,
-        "m": len(rows),
+        "m": chunk.rows,
         "n": problem.n,
         "splits": splits,
     }
-    if src_dtype == "fp32":
-        return launch("reduce", _cover(geometry.REDUCE_TILE, len(rows), problem.n), arguments)
-    return launch("epilogue", _cover(geometry.EPILOGUE_TILE, len(rows), problem.n), arguments)
+    if src_format == "fp32":
+        return launch("reduce", _cover(geometry.REDUCE_TILE, chunk.rows, problem.n), arguments)
+    return launch("epilogue", _cover(geometry.EPILOGUE_TILE, chunk.rows, problem.n), arguments)
 
 
-def output_arguments(problem: Problem, first_row: int, alpha: float) -> Args:
+def output_arguments(problem: GemmProblem, first_row: int, alpha: float) -> Args:
     """What a kernel's epilogue needs to finish the problem's rows from `first_row` on."""
+    _, beta, bias = problem.epilogue
     arguments = {
-        **Rows(Pointer("out"), problem.out_stride).from_row(first_row).named("out"),
-        "out_dtype": DTYPE_CODES[problem.out_dtype],
+        **Rows(Pointer("out"), problem.out.stride).from_row(first_row).named("out"),
+        "out_dtype": DTYPE_CODES[problem.out.format],
         "alpha": alpha,
     }
-    if problem.bias_dtype is not None and problem.beta != 0:
-        arguments |= Rows(Pointer("bias"), problem.bias_stride).from_row(first_row).named("bias")
-        arguments |= {"bias_dtype": DTYPE_CODES[problem.bias_dtype], "beta": problem.beta}
+    if bias and beta != 0:
+        arguments |= Rows(Pointer("bias"), bias.stride).from_row(first_row).named("bias")
+        arguments |= {"bias_dtype": DTYPE_CODES[bias.format], "beta": beta}
     return arguments
 
 
-def launch(name: str, grid: Dim3, arguments: Args) -> Launch:
+def launch(name: str, grid: Grid, arguments: Args) -> Launch:
     """A launch of one of our objects, held to the alignment that its compiler was promised."""
     obj = built_objects()[name]
     for parameter in obj.arguments:
         value = arguments.get(parameter.name, 0)
         number = value.offset if isinstance(value, Pointer) else value
-        if parameter.multiple_of > 1 and number % parameter.multiple_of:
+        if parameter.multiple_of > 1 and (callable(number) or number % parameter.multiple_of):
             raise LaunchError(
                 f"{name} needs {parameter.name} to be a multiple of {parameter.multiple_of} "
                 f"bytes, and was planned with {value}"
@@ -191,6 +168,14 @@ def _layout(name: str) -> ArgLayout:
     return ArgLayout(fields, obj.kernarg_bytes)
 
 
-def _cover(tile: Tile, rows: int, columns: int) -> Dim3:
-    down = ceil_div(rows, tile.rows)
-    return ceil_div(columns, tile.columns), min(down, GRID_Y), ceil_div(down, GRID_Y)
+def _cover(tile: Tile, rows: Count, columns: int) -> Grid:
+    across = ceil_div(columns, tile.columns)
+
+    def covering(count: int) -> Dim3:
+        down = ceil_div(count, tile.rows)
+        return across, min(down, GRID_Y), ceil_div(down, GRID_Y)
+
+    if callable(rows):
+        return lambda m: covering(rows(m))
+    fixed = covering(rows)
+    return lambda _: fixed

@@ -1,18 +1,27 @@
-"""A Problem and a Tile become Hopper launches."""
+"""A problem and a Tile become Hopper launches."""
 
 import itertools
 import struct
-from collections.abc import Mapping
 
 from f4gemm.gpus.hopper.headers import ARGUMENTS, Constant
 from f4gemm.gpus.hopper.program import Program
 from f4gemm.gpus.hopper.tiles import Tile
-from f4gemm.plan.config import Config
-from f4gemm.plan.launches import ArgLayout, Device, Dim3, Field, Launch, Plan, Pointer
-from f4gemm.plan.problems import Problem, QuantizeProblem
+from f4gemm.plan.builder import PlanBuilder
+from f4gemm.plan.config import Config, Device
+from f4gemm.plan.launches import (
+    ArgLayout,
+    Args,
+    Buffer,
+    Field,
+    Grid,
+    Launch,
+    M,
+    Plan,
+    Pointer,
+    Rows,
+)
+from f4gemm.plan.problems import ALIGNMENT, GemmProblem, QuantizeProblem
 from f4gemm.quant.constants import BLOCK, ceil_div, round_up, shuffled_scale_shape
-
-Args = Mapping[str, int | float | Pointer]
 
 _OFFSETS = list(itertools.accumulate((struct.calcsize(code) for _, code in ARGUMENTS), initial=0))
 LAYOUT = ArgLayout(
@@ -25,74 +34,68 @@ _PREFETCH_BYTES = 3 << 20
 _STAGE_THREADS = 1024
 
 
-def gemm_plan(problem: Problem, tile: Tile, splits: int, device: Device) -> Plan:
+def plan_gemm(
+    plan: PlanBuilder, problem: GemmProblem, tile: Tile, splits: int, device: Device
+) -> None:
     m, n, k = problem.m, problem.n, problem.k
-    args = _operands(problem) | {"splits": splits, "split_reciprocal": ceil_div(1 << 31, splits)}
-    launches, scratch = [], 0
-    if not problem.scales_shuffled:
+    args = {**_operands(problem), "splits": splits, "split_reciprocal": ceil_div(1 << 31, splits)}
+    if not problem.b_scale.shuffled:
         rows, pitch = round_up(n, 32), shuffled_scale_shape(n, k // BLOCK)[1]
-        shuffle: Args = {**args, "out": Pointer("scratch"), "out_stride": pitch}
+        scales = plan.scratch("shuffled_b_scale", rows, pitch)
         grid = (rows, ceil_div(pitch, 128), 1)
-        launches.append(launch("shuffle_scales", (("B_SHUFFLED", 1),), shuffle, grid, 128))
-        args |= {"b_scale": Pointer("scratch"), "b_scale_stride": pitch}
-        scratch = rows * pitch
+        shuffle = {**args, **scales.named("out")}
+        plan.add(launch("shuffle_scales", (("B_SHUFFLED", 1),), shuffle, lambda _: grid, 128))
+        args |= scales.named("b_scale")
 
     token_tiles, row_tiles = ceil_div(m, tile.tokens), ceil_div(n, tile.rows)
     running = min(token_tiles * row_tiles * splits, device.compute_units)
     step_bytes = running * tile.rows * tile.k_step // 2
     args["prefetch_steps"] = ceil_div(_PREFETCH_BYTES, step_bytes)
-    reading = _reading(problem.a_dtype, problem.rounding, problem.scales_shuffled)
+    reading = _reading(problem.a.format, problem.rounding, problem.b_scale.shuffled)
     if tile.kind == "wgmma":
         tokens, padded_k = token_tiles * tile.tokens, round_up(k, tile.k_step)
-        args |= {
-            "staged": Pointer("scratch", scratch),
-            "token_scale": Pointer("scratch", scratch + tokens * padded_k),
-        }
-        scratch += tokens * (padded_k + 4)
-        launches.append(_stage(reading, args, (token_tiles, tile.tokens, 1), padded_k, device))
+        args["staged"] = plan.scratch("staged_a", tokens, padded_k).pointer
+        args["token_scale"] = plan.scratch("token_scale", tokens, 4).pointer
+        plan.add(_stage(reading, args, tile.tokens, padded_k, tokens > 2 * device.compute_units))
 
     constants = (*reading, *_writing(problem), *tile.constants())
-    grid, shared = tile.grid(m, n, splits, device.compute_units), tile.shared_bytes(m, k, splits)
-    launches.append(launch(tile.kind, constants, args, grid, tile.threads, shared, splits))
-    return Plan("sm90", Config(tile.name, splits), tuple(launches), scratch)
+    blocks, shared = tile.grid(n, splits, device.compute_units), tile.shared_bytes(m, k, splits)
+    plan.add(launch(tile.kind, constants, args, blocks, tile.threads, shared, splits))
 
 
-def quantize_plan(problem: QuantizeProblem) -> Plan:
-    rows, blocks = problem.scale_shape
+def plan_quantize(plan: PlanBuilder, problem: QuantizeProblem) -> str:
+    (a_format, _, k, a_stride, *_), (_, blocks) = problem.a, problem.scale_shape(1)
     threads = min(256, round_up(blocks * 4, 32))
     args: Args = {
-        "a": Pointer("a"),
-        "a_stride": problem.a_stride,
-        "out": Pointer("out"),
-        "out_stride": problem.k // 2,
-        "a_scale": Pointer("out_scale"),
-        "a_scale_stride": blocks,
-        "m": problem.m,
-        "k": problem.k,
+        **Rows(Pointer("a"), a_stride).named("a"),
+        **Rows(Pointer("out"), k // 2).named("out"),
+        **Rows(Pointer("out_scale"), blocks).named("a_scale"),
+        "m": M,
+        "k": k,
     }
-    constants = (*_reading(problem.a_dtype, problem.rounding, problem.shuffle), ("B_SHUFFLED", 1))
-    grid = (rows, ceil_div(blocks * 4, threads), 1)
-    return Plan("sm90", Config("quantize"), (launch("quantize", constants, args, grid, threads),))
+    constants = (*_reading(a_format, problem.rounding, problem.shuffle), ("B_SHUFFLED", 1))
+    y, scale_shape = ceil_div(blocks * 4, threads), problem.scale_shape
+    plan.add(launch("quantize", constants, args, lambda m: (scale_shape(m)[0], y, 1), threads))
+    return "quantize"
 
 
 def read_floor_plan(code_bytes: int, scale_bytes: int) -> Plan:
     """Reads that much of `b` and `b_scale`, as an ordinary launch."""
-    args: Args = {
-        "b": Pointer("b"),
-        "b_stride": code_bytes,
-        "b_scale": Pointer("b_scale"),
-        "b_scale_stride": scale_bytes,
+    args = {
+        **Rows(Pointer("b"), code_bytes).named("b"),
+        **Rows(Pointer("b_scale"), scale_bytes).named("b_scale"),
     }
-    grid = (ceil_div(code_bytes + scale_bytes, 256 * 64), 1, 1)
-    only = Launch(Program("read_floor"), LAYOUT, args, grid, (256, 1, 1))
-    return Plan("sm90", Config("read_floor"), (only,))
+    buffers = {"b": Buffer(lambda _: code_bytes), "b_scale": Buffer(lambda _: scale_bytes)}
+    plan, blocks = PlanBuilder(range(1, 2), buffers), ceil_div(code_bytes + scale_bytes, 256 * 64)
+    plan.add(Launch(Program("read_floor"), LAYOUT, args, lambda _: (blocks, 1, 1), (256, 1, 1)))
+    return plan.finish(Config("read_floor"))
 
 
 def launch(
     source: str,
     constants: tuple[Constant, ...],
     args: Args,
-    grid: Dim3,
+    grid: Grid,
     threads: int,
     shared_bytes: int = 0,
     cluster: int = 1,
@@ -104,50 +107,38 @@ def launch(
 
 
 def _stage(
-    reading: tuple[Constant, ...], args: Args, grid: Dim3, padded_k: int, device: Device
+    reading: tuple[Constant, ...], args: Args, tokens: int, padded_k: int, many: bool
 ) -> Launch:
     """A thread takes 1, 2 or 4 octets of a token, and a row that is read only once is fastest.
 
     Few tokens want the shortest chain of work, and many want small blocks that overlap.
     """
-    octets, many = padded_k // 8, grid[0] * grid[1] > 2 * device.compute_units
+    octets = padded_k // 8
     most_for_one, most_for_two = (128, 512) if many else (512, 2 * _STAGE_THREADS)
     batch = 1 if octets <= most_for_one else 2 if octets <= most_for_two else 4
     threads = min(_STAGE_THREADS, round_up(ceil_div(octets, batch), 32))
-    return launch("stage", (*reading, ("B_SHUFFLED", 1), ("BATCH", batch)), args, grid, threads)
+    constants = (*reading, ("B_SHUFFLED", 1), ("BATCH", batch))
+    return launch("stage", constants, args, lambda m: (ceil_div(m, tokens), tokens, 1), threads)
 
 
-def _operands(problem: Problem) -> dict[str, int | float | Pointer]:
-    args: dict[str, int | float | Pointer] = {
-        "a": Pointer("a"),
-        "a_stride": problem.a_stride,
-        "b": Pointer("b"),
-        "b_stride": problem.b_stride,
-        "b_scale": Pointer("b_scale"),
-        "b_scale_stride": problem.b_scale_stride,
-        "out": Pointer("out"),
-        "out_stride": problem.out_stride,
-        "m": problem.m,
-        "n": problem.n,
-        "k": problem.k,
-        "alpha": problem.alpha,
-    }
-    if problem.a_dtype == "fp4":
-        args |= {"a_scale": Pointer("a_scale"), "a_scale_stride": problem.a_scale_stride}
-    if problem.bias_dtype is not None:
-        args |= {"bias": Pointer("bias"), "bias_stride": problem.bias_stride, "beta": problem.beta}
-    return args
+def _operands(problem: GemmProblem) -> Args:
+    alpha, beta, bias = problem.epilogue
+    args: Args = {"m": M, "n": problem.n, "k": problem.k, "alpha": alpha}
+    for name, operand in problem.operands().items():
+        args = {**args, **Rows(Pointer(name), operand.stride).named(name)}
+    return {**args, "beta": beta} if bias else args
 
 
 def _reading(dtype: str, rounding: str, scales_shuffled: bool) -> tuple[Constant, ...]:
     return ("A_TYPE", dtype), ("ROUNDING", rounding), ("A_SCALES_SHUFFLED", int(scales_shuffled))
 
 
-def _writing(problem: Problem) -> tuple[Constant, ...]:
-    in_fours = problem.n % 4 == 0 and (problem.out_aligned or problem.m == 1)
+def _writing(problem: GemmProblem) -> tuple[Constant, ...]:
+    out, bias = problem.out, problem.epilogue.bias
+    in_fours = problem.n % 4 == 0 and (out.stride % ALIGNMENT == 0 or problem.m == 1)
     return (
-        ("B_SHUFFLED", int(problem.b_shuffled)),
-        ("BIAS_TYPE", problem.bias_dtype or "none"),
-        ("OUT_TYPE", problem.out_dtype),
+        ("B_SHUFFLED", int(problem.b.shuffled)),
+        ("BIAS_TYPE", bias.format if bias else "none"),
+        ("OUT_TYPE", out.format),
         ("OUT_IN_FOURS", int(in_fours)),
     )

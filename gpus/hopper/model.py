@@ -9,8 +9,8 @@ import math
 from typing import NamedTuple
 
 from f4gemm.gpus.hopper.tiles import Tile, parse
-from f4gemm.plan.launches import Device
-from f4gemm.plan.problems import Problem
+from f4gemm.plan.config import Device
+from f4gemm.plan.problems import GemmProblem
 from f4gemm.quant.constants import ceil_div
 
 _NAMES = """
@@ -53,14 +53,14 @@ COSTS = {
 _FILLED = (132, 132, 117, 120, 110, 102, 105, 120)
 
 
-def promising_splits(problem: Problem, tile: Tile, most: int, device: Device) -> range:
+def promising_splits(problem: GemmProblem, tile: Tile, most: int, device: Device) -> range:
     """Splits help while they fill idle multiprocessors, or even out the first few rounds."""
     blocks = ceil_div(problem.m, tile.tokens) * ceil_div(problem.n, tile.rows)
     return range(1, min(most, max(1, 3 * device.compute_units // blocks)) + 1)
 
 
 def estimate_us(
-    problem: Problem, tile: Tile, splits: int, device: Device, costs: Costs | None = None
+    problem: GemmProblem, tile: Tile, splits: int, device: Device, costs: Costs | None = None
 ) -> float:
     costs = costs or COSTS[tile.kind]
     m, n, k = problem.m, problem.n, problem.k

@@ -6,12 +6,13 @@ from typing import Literal, NamedTuple
 
 from f4gemm._errors import ArgumentError
 from f4gemm.gpus.hopper.headers import Constant
+from f4gemm.plan.launches import Dim3, Grid
 from f4gemm.quant.constants import ceil_div, round_up
 
 MAX_SHARED_BYTES = 227 * 1024
 MAX_SPLITS = 8  # the largest portable cluster
 
-_NAME = re.compile(r"(fused|wgmma)_(\d{1,3})x(\d{1,3})_k(\d{1,2})_d(\d{1,2})")
+NAME = re.compile(r"(fused|wgmma)_(\d{1,3})x(\d{1,3})_k(\d{1,2})_d(\d{1,2})")
 
 _RING_AT = 1024  # the barriers come first
 _MAX_WARPGROUPS = 4  # of consumers; one more produces
@@ -77,15 +78,19 @@ class Tile(NamedTuple):
         """Whether sums must be reduced, over a block's warps or a cluster's blocks."""
         return splits > 1 or self.slices > 1
 
-    def grid(self, m: int, n: int, splits: int, multiprocessors: int) -> tuple[int, int, int]:
-        token_blocks, row_blocks = ceil_div(m, self.tokens) * splits, ceil_div(n, self.rows)
+    def grid(self, n: int, splits: int, multiprocessors: int) -> Grid:
+        tokens, row_blocks = self.tokens, ceil_div(n, self.rows)
         if self.kind == "fused":
-            return token_blocks, row_blocks, 1
-        blocks = token_blocks * row_blocks
+            return lambda m: (ceil_div(m, tokens) * splits, row_blocks, 1)
         if self.cuts_k(splits):
-            return blocks, 1, 1
-        # Blocks take several tiles, and equally many: a few stragglers cannot saturate memory.
-        return ceil_div(blocks, ceil_div(blocks, multiprocessors)), 1, 1
+            return lambda m: (ceil_div(m, tokens) * splits * row_blocks, 1, 1)
+
+        def persistent(m: int) -> Dim3:
+            # Blocks take several tiles, and equally many: a few stragglers cannot saturate memory.
+            blocks = ceil_div(m, tokens) * row_blocks
+            return ceil_div(blocks, ceil_div(blocks, multiprocessors)), 1, 1
+
+        return persistent
 
     def shared_bytes(self, m: int, k: int, splits: int) -> int:
         tokens = min(m, self.tokens)
@@ -141,13 +146,9 @@ class Tile(NamedTuple):
 
 @functools.lru_cache(maxsize=1024)
 def parse(name: str) -> Tile:
-    match = _NAME.fullmatch(name)
-    if match is None:
-        raise ArgumentError(
-            f"kernel={name!r} is no Hopper kernel; their names look like 'fused_16x64_k4_d2' and "
-            "'wgmma_128x256_k1_d3' (`f4gemm explain --arch sm90` ranks them for a shape)"
-        )
-    tile = Tile("fused" if match[1] == "fused" else "wgmma", *map(int, match.groups()[1:]))
+    """`name` must match NAME."""
+    kind, *sizes = re.split(r"_[kd]?|x", name)
+    tile = Tile("fused" if kind == "fused" else "wgmma", *map(int, sizes))
     if flaw := tile.flaw():
         raise ArgumentError(f"kernel={name!r} cannot be built: {flaw}")
     return tile

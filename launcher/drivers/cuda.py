@@ -2,12 +2,12 @@
 
 import ctypes
 import threading
-from collections.abc import Mapping
 from typing import Any
 
 from f4gemm._errors import LaunchError, MissingDependencyError
 from f4gemm.launcher.drivers.protocol import Arguments, Enqueue, torch_gpu
-from f4gemm.plan.launches import Buffer, Device, Kernel, Launch
+from f4gemm.plan.config import Device
+from f4gemm.plan.launches import Dim3, Kernel, Launch, Plan
 
 
 class CudaDriver:
@@ -23,23 +23,23 @@ class CudaDriver:
         handle = self._call(cu.cuDeviceGet, ordinal)
         self._context = self._call(cu.cuDevicePrimaryCtxRetain, handle)
         attribute = cu.CUdevice_attribute
-        units, self._shared_limit = (
+        major, minor, units, self._shared_limit = (
             self._call(cu.cuDeviceGetAttribute, which, handle)
             for which in (
+                attribute.CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR,
+                attribute.CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR,
                 attribute.CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT,
                 attribute.CU_DEVICE_ATTRIBUTE_MAX_SHARED_MEMORY_PER_BLOCK_OPTIN,
             )
         )
         # cuda-bindings would convert the same arguments anew for each launch, at 0.4 µs.
         self._launch_kernel = ctypes.CDLL("libcuda.so.1").cuLaunchKernelEx
-        self.device = Device("sm90", units)
+        self.device = Device(f"sm{major}{minor}", units)
         self.torch_device = torch_gpu(ordinal)
         self._functions: dict[Kernel, Any] = {}
         self._loading = threading.Lock()
 
-    def prepare(
-        self, launch: Launch, arguments: Arguments, extents: Mapping[Buffer, int]
-    ) -> Enqueue:
+    def prepare(self, plan: Plan, launch: Launch, arguments: Arguments) -> Enqueue:
         cu = self._cu
         # A thread that has made no CUDA runtime call yet has no context.
         self._call(cu.cuCtxSetCurrent, self._context)
@@ -49,10 +49,15 @@ class CudaDriver:
             ctypes.c_void_p.from_param,
             (config.getPtr(), int(function), ctypes.addressof(parameters)),
         )
-        launch_kernel, last_stream = self._launch_kernel, 0
+        launch_kernel, last_grid, last_stream = self._launch_kernel, (0, 0, 0), 0
 
-        def enqueue(stream: int, _keeps_alive: object = (parameters, arguments)) -> None:
-            nonlocal last_stream
+        def enqueue(
+            _m: int, grid: Dim3, stream: int, _alive: object = (parameters, arguments)
+        ) -> None:
+            nonlocal last_grid, last_stream
+            if grid is not last_grid:
+                config.gridDimX, config.gridDimY, config.gridDimZ = grid
+                last_grid = grid
             if stream != last_stream:
                 config.hStream = last_stream = stream
             if status := launch_kernel(config_at, function_at, parameters_at, None):
@@ -74,7 +79,6 @@ class CudaDriver:
             size.x, size.y, size.z = launch.cluster, 1, 1
             attributes.append(cluster)
         config = cu.CUlaunchConfig()
-        config.gridDimX, config.gridDimY, config.gridDimZ = launch.grid
         config.blockDimX, config.blockDimY, config.blockDimZ = launch.block
         config.sharedMemBytes = launch.lds_bytes
         config.attrs, config.numAttrs = attributes, len(attributes)

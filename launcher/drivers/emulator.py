@@ -1,10 +1,9 @@
-"""gfx950 Plans on the CPU: the same argument bytes, run by the emulator on host memory."""
+"""AMD Plans on the CPU: the same argument bytes, run by the emulator on host memory."""
 
 import ctypes
 import mmap
 import struct
 from collections import deque
-from collections.abc import Mapping
 from typing import NamedTuple
 
 import numpy as np
@@ -13,10 +12,11 @@ import torch
 from f4gemm import emulator
 from f4gemm._errors import ArgumentError
 from f4gemm.emulator.memory import POISON_BYTE
+from f4gemm.gpus import GPUS
 from f4gemm.launcher.drivers.protocol import Arguments, Enqueue, torch_cpu
-from f4gemm.plan.launches import DEVICES, Buffer, Kernel, Launch, Pointer
+from f4gemm.plan.launches import Dim3, Kernel, Launch, Plan, Pointer
 
-_WRITABLE = ("out", "out_scale", "scratch")
+_REGION_SPACING = 1 << 36
 _LIBC = ctypes.CDLL(None)
 
 
@@ -26,27 +26,24 @@ class Executed(NamedTuple):
 
 
 class EmulatorDriver:
-    """Stricter than a GPU: buffers end at their last byte, and inputs are read-only."""
+    """Stricter than a GPU: inputs are read-only, and all memory ends at its last byte."""
 
     def __init__(self) -> None:
-        self.device = DEVICES["gfx950"]
+        self.device = next(gpu.device for gpu in GPUS.values() if gpu.emulated)
         self.torch_device = torch_cpu()._replace(empty=poisoned)
         self.executed: deque[Executed] = deque(maxlen=64)  # the latest launches
         self._images: dict[Kernel, bytes] = {}
 
-    def prepare(
-        self, launch: Launch, arguments: Arguments, extents: Mapping[Buffer, int]
-    ) -> Enqueue:
+    def prepare(self, plan: Plan, launch: Launch, arguments: Arguments) -> Enqueue:
         kernel = launch.kernel
         if kernel not in self._images:
             self._images[kernel] = kernel.image()
         image = self._images[kernel]
 
-        def enqueue(_stream: int) -> None:
-            kernarg = arguments.raw[: launch.layout.size]
-            buffers = _buffers(launch, kernarg, extents)
+        def enqueue(m: int, grid: Dim3, _stream: int) -> None:
+            kernarg, buffers = _mapped(plan, m, launch, bytearray(arguments)[: launch.layout.size])
             stats = emulator.run(
-                image, kernel.symbol, kernarg, launch.grid, launch.block, launch.lds_bytes, buffers
+                image, kernel.symbol, kernarg, grid, launch.block, launch.lds_bytes, buffers
             )
             self.executed.append(Executed(launch, stats))
 
@@ -60,23 +57,31 @@ def poisoned(shape: tuple[int, ...], strides: tuple[int, ...], dtype: torch.dtyp
     return tensor
 
 
-def _buffers(
-    launch: Launch, kernarg: bytes, extents: Mapping[Buffer, int]
-) -> list[emulator.Buffer]:
-    """The call's buffers that this launch points into, found from the pointers themselves."""
+def _mapped(
+    plan: Plan, m: int, launch: Launch, kernarg: bytearray
+) -> tuple[bytes, list[emulator.Buffer]]:
+    """The memory that this launch points into, found from the pointers themselves.
+
+    Scratch regions are mapped far apart, so that no overrun of one can land in the next.
+    """
     buffers = {}
     for field in launch.layout.fields:
         if isinstance(pointer := launch.args.get(field.name), Pointer):
-            address = struct.unpack_from("<Q", kernarg, field.offset)[0] - pointer.offset
-            _check_mapped(pointer.buffer, address)
-            memory = (ctypes.c_uint8 * extents[pointer.buffer]).from_address(address)
+            name, offset = pointer
+            host = address = struct.unpack_from("<Q", kernarg, field.offset)[0] - offset
+            _check_mapped(name, host)
+            memory = (ctypes.c_uint8 * plan.size_of(name, m)).from_address(host)
             data = np.frombuffer(memoryview(memory), np.uint8)
-            data.flags.writeable = pointer.buffer in _WRITABLE
-            buffers[pointer.buffer] = emulator.Buffer(pointer.buffer, address, data)
-    return list(buffers.values())
+            if name in plan.scratch:
+                address = (1 + list(plan.scratch).index(name)) * _REGION_SPACING
+                struct.pack_into("<Q", kernarg, field.offset, address + offset)
+            else:
+                data.flags.writeable = plan.buffers[name].writable
+            buffers[name] = emulator.Buffer(name, address, data)
+    return bytes(kernarg), list(buffers.values())
 
 
-def _check_mapped(name: Buffer, address: int) -> None:
+def _check_mapped(name: str, address: int) -> None:
     """A view of a meta or released tensor has its offset as an address. Reading it would crash."""
     page = ctypes.c_void_p(address - address % mmap.PAGESIZE)
     if _LIBC.msync(page, ctypes.c_size_t(1), 0):

@@ -1,22 +1,23 @@
-"""gfx950 through hip-python: hipModuleLoad, hipModuleGetFunction, hipModuleLaunchKernel."""
+"""AMD GPUs through hip-python: hipModuleLoad, hipModuleGetFunction, hipModuleLaunchKernel."""
 
 import ctypes
 import os
 import threading
-from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, Protocol, cast
 
 from f4gemm._errors import ArgumentError, LaunchError
+from f4gemm.gpus import GPUS, gpu_titles
 from f4gemm.launcher.drivers.hip_runtime import runtime
 from f4gemm.launcher.drivers.protocol import Arguments, Enqueue, TorchDevice
-from f4gemm.plan.launches import Buffer, Device, Kernel, Launch
+from f4gemm.plan.config import Device
+from f4gemm.plan.launches import Dim3, Kernel, Launch, Plan
 
 _MAX_GRID_YZ = 65535
 
 
 class _File(Kernel, Protocol):
-    """Every gfx950 kernel is a file, aiter's or ours."""
+    """Every AMD kernel is a file, aiter's or ours."""
 
     @property
     def path(self) -> Path: ...
@@ -40,31 +41,30 @@ class HipDriver:
         self.torch_device = torch_device
         self._runtime = runtime()
         arch, compute_units = self._runtime.identify(torch_device.ordinal)
-        if arch != "gfx950":
+        if arch not in GPUS:
             raise ArgumentError(
-                f"device {torch_device.ordinal} is a {arch}, and the hip backend needs a gfx950 "
-                "(MI350X, MI355X); use the backend 'reference'"
+                f"device {torch_device.ordinal} is a {arch}, and the hip backend needs a "
+                f"{gpu_titles(' or ', 'hip')}; use the backend 'reference'"
             )
-        self.device = Device("gfx950", compute_units)
+        self.device = Device(arch, compute_units)
         # Modules belong to one device, and are never unloaded: graphs may still refer to them.
         self._functions: dict[Kernel, Any] = {}
         self._loading = threading.Lock()
 
-    def prepare(
-        self, launch: Launch, arguments: Arguments, extents: Mapping[Buffer, int]
-    ) -> Enqueue:
-        (x, y, z), (bx, by, bz) = launch.grid, launch.block
+    def prepare(self, plan: Plan, launch: Launch, arguments: Arguments) -> Enqueue:
+        largest, (bx, by, bz) = launch.grid(plan.batch[-1]), launch.block
         symbol, lds_bytes = launch.kernel.symbol, launch.lds_bytes
         # HIP multiplies grid by block in 32 bits, and under capture it checks no limit at all.
-        if x * bx >= 1 << 32 or max(y, z) > _MAX_GRID_YZ:
-            raise LaunchError(f"{symbol} needs a grid of {launch.grid}, past HIP's limits")
+        if largest[0] * bx >= 1 << 32 or max(largest[1:]) > _MAX_GRID_YZ:
+            raise LaunchError(f"{symbol} needs a grid of {largest}, past HIP's limits")
         function = self._function(launch.kernel)
         storage = _Extra(arguments, launch.layout.size)
         extra = self._runtime.wrap_extra(ctypes.addressof(storage))
         launch_kernel, no_params = self._runtime.hip.hipModuleLaunchKernel, self._runtime.no_params
         wrap_stream, fail = self._runtime.wrap_stream, self._runtime.fail
 
-        def enqueue(stream: int, _keep_alive: object = storage) -> None:
+        def enqueue(_m: int, grid: Dim3, stream: int, _alive: object = storage) -> None:
+            x, y, z = grid
             try:
                 (error,) = launch_kernel(
                     function, x, y, z, bx, by, bz, lds_bytes, wrap_stream(stream), no_params, extra

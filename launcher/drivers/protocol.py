@@ -1,16 +1,17 @@
 """What the launcher needs of a driver, and what a driver needs of torch."""
 
 import ctypes
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
 from typing import NamedTuple, Protocol, TypeAlias
 
 import torch
 
-from f4gemm.plan.launches import Buffer, Device, Launch
+from f4gemm.plan.config import Device
+from f4gemm.plan.launches import Dim3, Launch, Plan
 
 Arguments: TypeAlias = "ctypes.Array[ctypes.c_char]"
-Enqueue = Callable[[int], None]  # takes a raw stream
+Enqueue = Callable[[int, Dim3, int], None]  # takes M, its grid and a raw stream
 Allocate = Callable[[tuple[int, ...], tuple[int, ...], torch.dtype], torch.Tensor]
 
 
@@ -55,13 +56,11 @@ class Driver(Protocol):
     @property
     def torch_device(self) -> TorchDevice: ...
 
-    def prepare(
-        self, launch: Launch, arguments: Arguments, extents: Mapping[Buffer, int]
-    ) -> Enqueue:
+    def prepare(self, plan: Plan, launch: Launch, arguments: Arguments) -> Enqueue:
         """Load the kernel, once per device, and prebuild everything about its launch.
 
         Runs with the device current, on the only thread that will call the result. `arguments`
-        holds `launch.layout` at a fixed address, and its pointers are rewritten before each call;
-        the result keeps it alive. `extents` are the buffers' sizes, for a driver that can check.
+        holds `launch.layout` at a fixed address, and is rewritten before each call; the result
+        keeps it alive. `plan` has the buffers' sizes, for a driver that can check them.
         """
         ...

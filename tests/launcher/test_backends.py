@@ -11,7 +11,7 @@ import pytest
 import torch
 
 import f4gemm
-from f4gemm.launcher import backends, calls
+from f4gemm.launcher import backends, cache, calls
 from f4gemm.launcher.drivers.emulator import EmulatorDriver
 from support import hip_runtime
 from support.operands import Case
@@ -91,7 +91,7 @@ def test_a_shape_is_planned_once_and_holds_no_tensor(emulated, monkeypatch):
     references = [weakref.ref(tensor) for tensor in inputs]
     del inputs
     assert not any(reference() is not None for reference in references)
-    monkeypatch.setattr(calls, "select", None)
+    monkeypatch.setattr(calls, "plan_call", None)
     second.check(f4gemm.quant_gemm(*second.floats))
     first.check(result)
 
@@ -100,7 +100,7 @@ def test_memory_stays_flat_over_100_000_calls_and_2000_m_from_8_threads(monkeypa
     if reason := hip_runtime.unavailable():
         pytest.skip(reason)
     # A smaller bound, so that each thread goes on meeting new shapes and evicting old ones.
-    monkeypatch.setattr(backends, "MAX_CACHED_CALLS", 64)
+    monkeypatch.setattr(cache, "MAX_BOUND_CALLS", 16)
     threads, rounds = 8, 5
     case = Case(2000, 32, 256)
 
@@ -124,7 +124,7 @@ def test_memory_stays_flat_over_100_000_calls_and_2000_m_from_8_threads(monkeypa
                 pool.submit(contextvars.copy_context().run, work, thread)
                 for thread, pool in enumerate(pools)
             ]
-            assert [job.result() for job in jobs] == [64] * threads
+            assert all(0 < job.result() <= 16 for job in jobs)
             usage.append(held())
     for pool in pools:
         pool.shutdown()

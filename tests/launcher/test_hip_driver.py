@@ -19,7 +19,7 @@ import torch
 
 import f4gemm
 from f4gemm.hsaco import catalog
-from f4gemm.launcher.backends import use_driver
+from f4gemm.launcher.backends import driver_for, use_driver
 from f4gemm.launcher.bind import bind
 from f4gemm.launcher.options import Options
 from f4gemm.launcher.preview import preview
@@ -95,7 +95,8 @@ def test_a_module_is_loaded_once_for_each_device(hip):
 
 def test_loading_ahead_launches_nothing(hip):
     case = Case(40, 64, 256)
-    preview(case.a, None, case.b, case.b_scale, None, None, Options()).load()
+    plan = preview(case.a, None, case.b, case.b_scale, None, None, Options()).plan
+    bind(plan, driver_for(case.a.device))
     loaded = list(hip.loads)
     assert loaded and not hip.launches
     case.check(f4gemm.quant_gemm(*case.floats))
@@ -170,10 +171,10 @@ def test_other_and_absent_gpus_are_refused(hip):
 @pytest.mark.parametrize("grid", [(1 << 26, 1, 1), (1, 65536, 1)])
 def test_a_grid_that_hip_would_wrap_is_refused(hip, grid):
     case = Case(2, 32, 256)
-    problem, driver, _, plan = preview(case.a, None, case.b, case.b_scale, None, None, Options())
-    plan = replace(plan, launches=(replace(plan.launches[0], grid=grid),))
+    plan = preview(case.a, None, case.b, case.b_scale, None, None, Options()).plan
+    plan = replace(plan, launches=(replace(plan.launches[0], grid=lambda _: grid),))
     with pytest.raises(f4gemm.LaunchError, match="past HIP's limits"):
-        bind(plan, driver, problem.extents())
+        bind(plan, driver_for(case.a.device))
 
 
 def in_a_new_process(code, **environment):

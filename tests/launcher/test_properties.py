@@ -10,13 +10,13 @@ import pytest
 import torch
 
 import f4gemm
-from f4gemm.gpus.cdna import own, planner
+from f4gemm.gpus import HOPPER
+from f4gemm.gpus.cdna.source.geometry import GEMM_KERNELS
 from f4gemm.hsaco import catalog
 from f4gemm.launcher import calls
 from f4gemm.launcher.options import Options
-from f4gemm.launcher.select import planner_for
-from f4gemm.plan.launches import DEVICES
-from f4gemm.plan.problems import Problem
+from f4gemm.plan.gpu import Gpu
+from f4gemm.plan.problems import GemmProblem
 from support.operands import Case, Guards
 
 hypothesis = pytest.importorskip("hypothesis")
@@ -35,11 +35,11 @@ def sizes(largest, tile):
 
 def kernels(arch):
     if arch == "sm90":
-        problems = [Problem.dense("quant_gemm", m, 256, 512) for m in (1, 40, 200)]
-        configs = [c for p in problems for c in planner_for(arch).candidates(p, DEVICES[arch])]
+        problems = [GemmProblem.dense("quant_gemm", m, 256, 512) for m in (1, 40, 200)]
+        configs = [c for p in problems for c in HOPPER.candidates(p, HOPPER.device)]
         return st.sampled_from(sorted({config.kernel for config in configs})[::7])
     families = {kernel.family: name for name, kernel in reversed(catalog.installed().items())}
-    return st.sampled_from([*families.values(), *own.NAMES])
+    return st.sampled_from([*families.values(), *GEMM_KERNELS])
 
 
 def test_right_or_refused(backend):
@@ -105,7 +105,10 @@ def shifted(name, amount):
 
 
 def regridded(x, y):
-    return lambda launch: replace(launch, grid=(launch.grid[0] + x, launch.grid[1] + y, 1))
+    def fault(launch):
+        return replace(launch, grid=lambda m: (launch.grid(m)[0] + x, launch.grid(m)[1] + y, 1))
+
+    return fault
 
 
 @pytest.mark.skipif(not catalog.installed(), reason="amd-aiter is not installed")
@@ -122,13 +125,13 @@ def regridded(x, y):
     ],
 )
 def test_a_planted_fault_in_the_plan_is_caught(emulated, monkeypatch, kernel, fault):
-    case, build = Case(40, 256, 512), planner.build
+    case, build = Case(40, 256, 512), Gpu.build
 
     def faulty(*arguments):
         plan = build(*arguments)
         return replace(plan, launches=(*plan.launches[:-1], fault(plan.launches[-1])))
 
-    monkeypatch.setattr(planner, "build", faulty)
+    monkeypatch.setattr(Gpu, "build", faulty)
     with pytest.raises((AssertionError, f4gemm.LaunchError), match=r"are wrong|buffer"):
         case.check(f4gemm.quant_gemm(*case.floats, kernel=kernel))
 

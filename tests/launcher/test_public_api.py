@@ -26,7 +26,7 @@ FUNCTIONS = {
         "bpreshuffle=True, log2_k_split=None)"
     ),
     "use_backend": "(name)",
-    "explain": "(m, n, k, *, op='quant_gemm', arch='gfx950', tables=None)",
+    "explain": "(m, n, k, *, op='quant_gemm', arch='gfx950', tables=None, precision='w4a4')",
     "Linear": (
         "(in_features, out_features, bias=True, device=None, dtype=None, *, precision='w4a4', "
         "rounding='even', batch_invariant=False)"

@@ -7,7 +7,7 @@ import sys
 import pytest
 
 import f4gemm
-from f4gemm.gpus.cdna import own
+from f4gemm.gpus.cdna.source.geometry import GEMM_KERNELS
 from f4gemm.hsaco import catalog, search
 from support.operands import Case
 
@@ -73,7 +73,7 @@ def test_an_unsafe_row_is_skipped_with_one_warning(table, kernel, cause):
 
 def test_decode_uses_our_kernels_unless_the_whole_operation_was_measured(table):
     tables = table("gemm,16,1024,4096,32x128,1", "quant_gemm,32,1024,2048,32x128,1")
-    assert choice(16, 1024, 4096, tables=tables)[0] in own.NAMES
+    assert choice(16, 1024, 4096, tables=tables)[0] in GEMM_KERNELS
     assert choice(16, 1024, 4096, op="gemm", tables=tables) == ("32x128", 0, "table")
     assert choice(32, 1024, 2048, tables=tables) == ("32x128", 0, "table")
     assert choice(33, 1024, 4096, tables=[])[0] in catalog.known()
@@ -81,7 +81,7 @@ def test_decode_uses_our_kernels_unless_the_whole_operation_was_measured(table):
 
 def test_one_setting_restricts_the_choice_to_aiters_objects(table, monkeypatch):
     monkeypatch.setenv("F4GEMM_KERNELS", "aiter")
-    tables = table(f"quant_gemm,16,1024,4096,{own.NAMES[0]},1")
+    tables = table("quant_gemm,16,1024,4096,fused_16x32,1")
     for shape in ((16, 1024, 4096), (16, 48, 320)):
         explained = f4gemm.explain(*shape, tables=tables)
         assert {explained["kernel"], *explained["ranking"]} <= set(catalog.known())
@@ -109,7 +109,7 @@ def test_without_aiter_our_kernels_serve_every_m_with_one_warning(emulated, monk
     case = Case(70, 64, 256)
     with pytest.warns(f4gemm.F4gemmWarning, match="pip install") as caught:
         case.check(f4gemm.quant_gemm(*case.floats))
-        assert choice(4096, 8192, 8192, op="gemm")[0] in own.NAMES
+        assert choice(4096, 8192, 8192, op="gemm")[0] in GEMM_KERNELS
     assert len(caught) == 1
     with pytest.raises(f4gemm.MissingDependencyError, match=r"pip install.*amd-aiter"):
         f4gemm.quant_gemm(*case.floats, kernel="32x128")

@@ -27,10 +27,11 @@ AITER = "amd-aiter>=0.1.7.post2.dev18"
 # What a first start on Hopper does before it needs the GPU.
 COMPILE = """
 import hashlib
-from f4gemm.plan.problems import QuantizeProblem
-from f4gemm.gpus.hopper import launches
+from f4gemm.plan.problems import Operand, QuantizeProblem
+from f4gemm.gpus import HOPPER
 
-(launch,) = launches.quantize_plan(QuantizeProblem(4, 64, "bf16", 128, True, "even")).launches
+problem = QuantizeProblem(Operand.dense("bf16", 4, 64), range(4, 5), True, "even")
+(launch,) = HOPPER.build_quantize(problem).launches
 image = launch.kernel.image()
 print(image[1:4].decode(), hashlib.sha256(image).hexdigest())
 """

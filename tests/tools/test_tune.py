@@ -11,9 +11,9 @@ import pytest
 
 import f4gemm
 from f4gemm._errors import LaunchError
+from f4gemm.gpus import HOPPER
 from f4gemm.gpus.hopper.program import Program
 from f4gemm.plan.config import Config
-from f4gemm.plan.launches import DEVICES
 from f4gemm.tables.reader import read_table
 from f4gemm.tables.shapes import Shape
 from f4gemm.tools import cli
@@ -166,8 +166,8 @@ def test_hoppers_kernels_are_compiled_once_each_before_any_trial(monkeypatch):
         raise LaunchError("a kernel that does not compile stops no other")
 
     monkeypatch.setattr(Program, "image", image)
-    work = [(shape, search._candidates(shape, DEVICES["sm90"], QUICK)) for shape in shapes]
-    search._compile(work, DEVICES["sm90"], lambda _: None)
+    work = [(shape, search._candidates(shape, HOPPER.device, QUICK)) for shape in shapes]
+    search._compile(work, HOPPER.device, lambda _: None)
     assert len(compiled) == len(set(compiled)) >= 4
 
 

@@ -9,7 +9,8 @@ from functools import partial
 import torch
 from torch import Tensor
 
-from f4gemm.launcher.backends import forget_calls
+from f4gemm.launcher.backends import driver_for, forget_calls
+from f4gemm.launcher.bind import bind
 from f4gemm.launcher.options import Options
 from f4gemm.launcher.preview import preview
 from f4gemm.quant.constants import BLOCK, Precision, shuffled_scale_shape
@@ -73,8 +74,9 @@ def changing_m_us(
         if found := preview(a, None, b, b_scale, None, None, Options(precision=precision)):
             previews[tuple(launch.kernel for launch in found.plan.launches)] = found
     compile_plans(found.plan for found in previews.values())
-    for found in previews.values():
-        found.load()
+    if driver := driver_for(values.device):
+        for found in previews.values():
+            bind(found.plan, driver)
     forget_calls()
 
     sequences = {"random_m": ours, "repeated_m": ours} | ({"bf16": theirs} if bf16 else {})

@@ -11,10 +11,12 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from f4gemm.gpus import GPUS
+from f4gemm.launcher.backends import driver_for
 from f4gemm.launcher.bind import bind
 from f4gemm.launcher.options import Options
-from f4gemm.launcher.preview import Preview, preview
-from f4gemm.launcher.select import planner_for
+from f4gemm.launcher.preview import preview
+from f4gemm.launcher.select import Planned
 from f4gemm.plan.launches import Plan
 from f4gemm.quant import reference
 from f4gemm.quant.constants import Precision
@@ -105,8 +107,8 @@ def measure(group: str, shape: Shape, method: Method) -> list[Result]:
         for contender in peer.prepare(a, codes, scales, method.cold_bytes):
             error = _error(contender, exact)
             entries.append(_Entry(name, peer.precisions, contender, error, peer.tolerance))
-    if chosen.plan.arch == "sm90":
-        entries.append(_Entry("floor", method.precisions, read_floor(chosen.driver, weights)))
+    if (driver := driver_for(a.device)) and (floor := GPUS[driver.device.arch].read_floor):
+        entries.append(_Entry("floor", method.precisions, read_floor(floor, driver, weights)))
 
     times = timing.replay_us([capture(entry.contender) for entry in entries])
     bf16 = partial(torch.nn.functional.linear, a, dequantize(codes, scales, torch.bfloat16))
@@ -149,7 +151,7 @@ def _peers(method: Method) -> dict[str, Peer]:
     return {name: peer for name, peer in method.peers.items() if wanted & set(peer.precisions)}
 
 
-def _preview(a: Tensor, weights: Weights, precision: Precision) -> Preview:
+def _preview(a: Tensor, weights: Weights, precision: Precision) -> Planned:
     chosen = preview(a, None, *weights[0], None, None, Options(precision=precision))
     assert chosen is not None
     return chosen
@@ -174,26 +176,28 @@ def _serial(plan: Plan) -> Plan:
     )
 
 
-def _of_plan(plan: Plan, chosen: Preview, a: Tensor, weights: Weights) -> Contender:
-    run = bind(plan, chosen.driver, chosen.problem.extents())
-    out = a.new_full((chosen.problem.m, chosen.problem.n), torch.nan)
+def _of_plan(plan: Plan, chosen: Planned, a: Tensor, weights: Weights) -> Contender:
+    driver = driver_for(a.device)
+    assert driver
+    run = bind(plan, driver)
+    out = a.new_full((len(a), chosen.problem.n), torch.nan)
 
     def call(index: int) -> Tensor:
         codes, scales = weights[index]
-        run(a.data_ptr(), 0, codes.data_ptr(), scales.data_ptr(), 0, out.data_ptr(), 0)
+        run(len(a), (a.data_ptr(), codes.data_ptr(), scales.data_ptr(), out.data_ptr()))
         return out
 
     return Contender(call, len(weights))
 
 
-def _candidates(chosen: Preview) -> list[Plan]:
-    problem, device = chosen.problem, chosen.driver.device
-    planner = planner_for(device.arch)
-    return [planner.build(problem, c, device) for c in planner.candidates(problem, device)]
+def _candidates(chosen: Planned) -> list[Plan]:
+    problem, device = chosen.problem, chosen.device
+    gpu = GPUS[device.arch]
+    return [gpu.build(problem, c, device) for c in gpu.candidates(problem, device)]
 
 
 def _fastest_plan(
-    chosen: Preview, a: Tensor, weights: Weights, time_of: Callable[[Contender], float]
+    chosen: Planned, a: Tensor, weights: Weights, time_of: Callable[[Contender], float]
 ) -> Plan:
     few = weights[: max(2, len(weights) // 8)]  # for a brief screening
     plans = sorted(_candidates(chosen), key=lambda plan: time_of(_of_plan(plan, chosen, a, few)))

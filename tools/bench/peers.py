@@ -10,9 +10,9 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from f4gemm.gpus.hopper.launches import read_floor_plan
 from f4gemm.launcher.bind import bind
 from f4gemm.launcher.drivers.protocol import Driver
+from f4gemm.plan.launches import Plan
 from f4gemm.quant.constants import PRECISIONS, Precision
 from f4gemm.quant.format import dequantize
 from f4gemm.tools.timing import copies_of, copy_count
@@ -46,14 +46,16 @@ def installed_peers() -> dict[str, Peer]:
     return peers
 
 
-def read_floor(driver: Driver, weights: list[tuple[Tensor, Tensor]]) -> Contender:
+def read_floor(
+    plan: Callable[[int, int], Plan], driver: Driver, weights: list[tuple[Tensor, Tensor]]
+) -> Contender:
     """A Hopper kernel that only reads each copy's codes and scales."""
     codes = weights[0][0]
-    run = bind(read_floor_plan(codes.numel(), codes.numel() // 256 * 16), driver, {})
+    run = bind(plan(codes.numel(), codes.numel() // 256 * 16), driver)
 
     def call(index: int) -> None:
         codes, scales = weights[index]
-        run(0, 0, codes.data_ptr(), scales.data_ptr(), 0, 0, 0)
+        run(1, (codes.data_ptr(), scales.data_ptr()))
 
     return Contender(call, len(weights))
 

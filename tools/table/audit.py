@@ -2,17 +2,15 @@
 
 from collections.abc import Iterable, Iterator, Sequence
 from functools import lru_cache
-from typing import Literal, NamedTuple, cast
+from typing import Literal, NamedTuple
 
 from f4gemm._errors import ArgumentError
-from f4gemm.gpus.cdna import aiter_fit
-from f4gemm.hsaco import catalog
+from f4gemm.gpus import GPUS
 from f4gemm.hsaco.families import K_STEP, N_MULTIPLE
 from f4gemm.launcher.explanation import dense_problem
-from f4gemm.launcher.select import objection, planner_for
-from f4gemm.plan.launches import Arch, Device
-from f4gemm.plan.problems import Problem
-from f4gemm.tables.lookup import ARCHES
+from f4gemm.launcher.select import unsuitable
+from f4gemm.plan.config import Device
+from f4gemm.plan.problems import GemmProblem
 from f4gemm.tables.rows import Key, Row, best_rows
 
 
@@ -40,7 +38,7 @@ def check(rows: Sequence[Row]) -> Iterator[Finding]:
     for row in rows:
         if finding := fault(row):
             yield finding
-        elif row.arch not in ARCHES:
+        elif row.arch not in GPUS:
             yield Finding("other GPU", row, f"f4gemm has no kernels for {row.arch}")
         elif best[row.key] is not row:
             yield Finding("duplicate", row, f"{best[row.key].where} comes first")
@@ -48,21 +46,16 @@ def check(rows: Sequence[Row]) -> Iterator[Finding]:
 
 def fault(row: Row) -> Finding | None:
     """Judged from the row alone: aiter's known objects need not be installed."""
-    if row.arch not in ARCHES:
+    if row.arch not in GPUS:
         return None
-    device = Device(cast(Arch, row.arch), row.compute_units)
-    if unknown := _unknown(device.arch, row.config.kernel):
+    if unknown := _unknown(row.arch, row.config.kernel):
         return Finding("unknown", row, unknown)
     try:
-        dense_problem(row.m, row.n, row.k, row.op)
+        dense_problem(row.m, row.n, row.k, row.op, row.precision)
     except ArgumentError as error:
         return Finding("unsafe", row, str(error))
-    problem = Problem.dense(row.op, row.m, row.n, row.k)
-    if obj := _aiter_object(row):
-        cause = aiter_fit.refusal(problem, obj, row.config.splits)
-        cause = cause or "; ".join(aiter_fit.drawbacks(problem, obj, row.config.splits))
-    else:
-        cause = objection(problem, row.config, device)
+    problem = GemmProblem.dense(row.op, row.m, row.n, row.k, row.precision)
+    cause = unsuitable(problem, row.config, Device(row.arch, row.compute_units))
     return Finding("unsafe", row, cause) if cause else None
 
 
@@ -89,7 +82,7 @@ def unexportable(row: Row) -> str | None:
     """Why aiter could not be trusted with this row. It launches what a row names, unchecked."""
     if row.precision != "w4a4":
         return "aiter's table is for w4a4 only"
-    if _aiter_object(row) is None:
+    if not _names_aiters(row):
         return "it names no object of aiter's"
     if row.origin != "measured":
         return "it is modelled, which aiter's schema cannot say"
@@ -106,14 +99,15 @@ def for_aiter(rows: Iterable[Row]) -> list[Row]:
     return list(chosen.values())
 
 
-def _aiter_object(row: Row) -> catalog.AiterObject | None:
-    return catalog.known().get(row.config.kernel) if row.arch == "gfx950" else None
+def _names_aiters(row: Row) -> bool:
+    known = row.arch in GPUS and not _unknown(row.arch, row.config.kernel)
+    return known and GPUS[row.arch].family(row.config).source == "aiter"
 
 
 @lru_cache(maxsize=1024)
-def _unknown(arch: Arch, kernel: str) -> str | None:
+def _unknown(arch: str, kernel: str) -> str | None:
     try:
-        planner_for(arch).resolve(kernel)
+        GPUS[arch].resolve(kernel)
     except ArgumentError as error:
         return str(error)
     return None

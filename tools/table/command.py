@@ -9,7 +9,8 @@ import typer
 
 from f4gemm._errors import ArgumentError
 from f4gemm._files import check_apart
-from f4gemm.tables.lookup import ARCHES, default_tables, rows_in_use
+from f4gemm.gpus import GPUS
+from f4gemm.tables.lookup import default_tables, rows_in_use
 from f4gemm.tables.reader import Table, read_table
 from f4gemm.tables.rows import COLUMNS, Row
 from f4gemm.tables.writer import row_fields, stored_values, write_aiter_table, write_table
@@ -146,7 +147,7 @@ def export(
 
 def _read(files: Sequence[Path] | None) -> dict[Path, Sequence[Row]]:
     if not files:
-        return {path: rows_in_use(path) for arch in ARCHES for path in default_tables(arch)}
+        return {path: rows_in_use(path) for arch in GPUS for path in default_tables(arch)}
     return {table.path: table.rows for table in _read_named(files)}
 
 

@@ -14,8 +14,8 @@ from typer.core import TyperCommand
 
 from f4gemm._errors import ArgumentError
 from f4gemm._files import check_apart, check_writable
+from f4gemm.gpus import GPUS
 from f4gemm.plan.config import Op
-from f4gemm.plan.launches import DEVICES
 from f4gemm.tables.shapes import DEFAULT_OP, Shape, model_shapes, read_shapes
 from f4gemm.tables.writer import row_fields
 from f4gemm.tools import options, output
@@ -119,7 +119,7 @@ def command(
     if modelled is None:
         results = _measure(shapes, table, settings)
     elif settings == _USUAL:
-        results = search.model(shapes, table, DEVICES[modelled.value])
+        results = search.model(shapes, table, GPUS[modelled.value].device)
         for result in results:
             output.note(_summary(result))
     else:

@@ -6,12 +6,11 @@ from pathlib import Path
 from typing import NamedTuple
 
 from f4gemm._errors import ArgumentError
-from f4gemm.hsaco import catalog
+from f4gemm.gpus import GPUS
 from f4gemm.launcher.explanation import dense_problem
-from f4gemm.launcher.select import planner_for, select
-from f4gemm.plan.config import Config
-from f4gemm.plan.launches import Device
-from f4gemm.plan.problems import Problem
+from f4gemm.launcher.select import select
+from f4gemm.plan.config import Config, Device
+from f4gemm.plan.problems import GemmProblem
 from f4gemm.quant.constants import ceil_div
 from f4gemm.tables.rows import Key, Origin, Row
 from f4gemm.tables.shapes import Shape
@@ -105,7 +104,7 @@ def model(shapes: Sequence[Shape], output: Path, device: Device) -> list[Result]
         if row is None:
             problem = _problem(shape)
             config = select(problem, device, tables=[]).config
-            us = dict(planner_for(device.arch).rank(problem, device))[config]
+            us = dict(GPUS[device.arch].rank(problem, device))[config]
             row = _row(shape, device, "", config, Outcome("timed", us), "modelled")
         results.append(Result(shape, row, {}))
     store_rows(output, [r.row for r in results if r.row and r.row.origin == "modelled"])
@@ -160,10 +159,8 @@ class _Search:
         return outcome
 
 
-def _problem(shape: Shape) -> Problem:
-    if shape.precision != "w4a4":
-        raise ArgumentError(f"precision is {shape.precision!r}, which has no kernel to tune")
-    return dense_problem(shape.m, shape.n, shape.k, shape.op)
+def _problem(shape: Shape) -> GemmProblem:
+    return dense_problem(shape.m, shape.n, shape.k, shape.op, shape.precision)
 
 
 def _compile(work: Sequence[tuple[Shape, list[Config]]], device: Device, report: Report) -> None:
@@ -172,20 +169,17 @@ def _compile(work: Sequence[tuple[Shape, list[Config]]], device: Device, report:
         problem = _problem(shape)
         for config in configs:
             with suppress(ArgumentError):  # its trial will report it
-                plans.append(planner_for(device.arch).build(problem, config, device))
+                plans.append(GPUS[device.arch].build(problem, config, device))
     compile_plans(plans, lambda done, total: report(Progress("compiling", done, total)))
 
 
 def _candidates(shape: Shape, device: Device, settings: Settings) -> list[Config]:
-    """In the cost model's order, with those that it does not rank last."""
-    planner, problem = planner_for(device.arch), _problem(shape)
+    gpu = GPUS[device.arch]
     configs = [
         config
-        for config in planner.candidates(problem, device)
-        if settings.bf16_splits or config.splits == 1 or config.kernel not in catalog.known()
+        for config in gpu.candidates(_problem(shape), device)
+        if settings.bf16_splits or config.splits == 1 or not gpu.family(config).bf16_splits
     ]
-    places = {config: place for place, (config, _) in enumerate(planner.rank(problem, device))}
-    configs.sort(key=lambda config: places.get(config, len(places)))
     return configs[: settings.max_candidates]
 
 

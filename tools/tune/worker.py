@@ -13,7 +13,7 @@ from multiprocessing.connection import Connection, wait
 from typing import TYPE_CHECKING, Any
 
 from f4gemm._errors import Error, LaunchError
-from f4gemm.plan.launches import Device
+from f4gemm.plan.config import Device
 from f4gemm.tools.tune.messages import Outcome, Trial
 
 if TYPE_CHECKING:

@@ -1,29 +1,44 @@
 """Plans and bare launches on the emulator, over buffers with no byte to spare."""
 
+import dataclasses
 import mmap
-from typing import get_args
 
 import torch
 
+from f4gemm.gpus import GFX950
+from f4gemm.gpus.cdna.own import OwnFamily
 from f4gemm.launcher.bind import bind
+from f4gemm.plan.builder import PlanBuilder
 from f4gemm.plan.config import Config
 from f4gemm.plan.launches import Buffer, Plan
-from f4gemm.plan.problems import FLOAT_BYTES, Problem
 from support.operands import Case
+from support.problems import gemm_problem
 
+OWN = OwnFamily()
 DTYPES = {"bf16": torch.bfloat16, "fp16": torch.float16, "fp32": torch.float32}
 POISON = 0xFF
 _MAP_NORESERVE = 0x4000  # Linux; `mmap` names it only from Python 3.13
 
 
-def emulate(driver, plan, **buffers):
+def own_ranking(problem):
+    """Our configs alone, best first."""
+    return [config for config, _ in sorted(OWN.rank(problem, GFX950.device), key=lambda x: x[1])]
+
+
+def emulate(driver, plan, **tensors):
     """Runs a Plan, or one Launch, and returns the emulator's counts for each launch."""
+    buffers = {
+        name: Buffer(lambda _, tensor=tensor: span(tensor), writable=name.startswith("out"))
+        for name, tensor in tensors.items()
+    }
     if not isinstance(plan, Plan):
-        plan = Plan("gfx950", Config(plan.kernel.name), (plan,))
-    extents = {name: span(tensor) for name, tensor in buffers.items()}
-    addresses = [buffers[n].data_ptr() if n in buffers else 0 for n in get_args(Buffer)[:-1]]
+        m = len(tensors["out"])
+        builder = PlanBuilder(range(m, m + 1), buffers)
+        builder.add(plan)
+        plan = builder.finish(Config(plan.kernel.name))
     driver.executed.clear()
-    bind(plan, driver, extents)(*addresses)
+    run = bind(dataclasses.replace(plan, buffers=buffers), driver)
+    run(plan.batch[-1], tuple(tensor.data_ptr() for tensor in tensors.values()))
     return [executed.stats for executed in driver.executed]
 
 
@@ -57,7 +72,7 @@ def gaps_untouched(tensor):
 
 
 class Gemm:
-    """A Problem with any of its options, random buffers for it, and the check of its result."""
+    """A problem with any of its options, random buffers for it, and the check of its result."""
 
     def __init__(
         self, m, n, k, a_dtype="bf16", *, gap=0, out_gap=0, bias_rows=1, device="cpu", **options
@@ -76,19 +91,17 @@ class Gemm:
             buffers["a"] = spaced(case.packed, 16 * gap)
             buffers["a_scale"] = case.a_scale if shuffled else spaced(case.plain_a_scale, 3 * gap)
         else:
-            buffers["a"] = spaced(case.a, 16 * gap // FLOAT_BYTES[a_dtype])
+            buffers["a"] = spaced(case.a, 16 * gap // dtype.itemsize)
         if bias_dtype:
             bias = torch.randn(bias_rows, n, generator=torch.Generator().manual_seed(1)) * 8
             buffers["bias"] = spaced(bias.to(device, DTYPES[bias_dtype]), gap)
         strides = {f"{name}_stride": t.stride(0) * t.element_size() for name, t in buffers.items()}
         if bias_rows == 1:
             strides["bias_stride"] = 0
-        strides.setdefault("a_scale_stride", 0)
-        op = "gemm" if a_dtype == "fp4" else "quant_gemm"
-        self.problem = Problem(op, m, n, k, a_dtype, **strides, **options)
+        self.problem = gemm_problem(m, n, k, a_dtype, **strides, **options)
         self.case, self.buffers, self.out = case, buffers, buffers["out"]
 
     def check(self):
-        alpha, beta = self.problem.alpha, self.problem.beta
+        alpha, beta, _ = self.problem.epilogue
         self.case.check(self.out, alpha=alpha, beta=beta, bias=self.buffers.get("bias"))
         assert gaps_untouched(self.out)

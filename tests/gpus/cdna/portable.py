@@ -29,6 +29,12 @@ class Job(NamedTuple):
     plan: object
     buffers: dict
 
+    def steps(self):
+        """The plan for its largest M, as plain data: scratch sizes, and each launch."""
+        plan, m = self.plan, self.plan.batch[-1]
+        launches = [(each.kernel.name, each.grid(m), each.args_at(m)) for each in plan.launches]
+        return {name: region.size for name, region in plan.scratch.items()}, launches
+
 
 def load_recipes(folder):
     """Copies the sources with Gluon's names changed to Triton's, and swaps hardware.py."""
@@ -60,26 +66,26 @@ def compile_for_hopper(recipe):
     return triton.compile(source, GPUTarget("cuda", 90, 32), {"num_warps": 16, "num_stages": 1})
 
 
-def run(job, recipes, kernel_of):
+def run(steps, buffers, recipes, kernel_of):
     """`kernel_of(recipe)[grid](*arguments)` launches."""
-    device = job.buffers["out"].device
-    scratch = torch.full((job.plan.scratch_bytes + 1,), 0xFF, dtype=torch.uint8, device=device)
-    memory = {name: _bytes_from(tensor) for name, tensor in job.buffers.items()}
-    memory["scratch"] = scratch
-    unset = {"*u8": scratch, "fp32": 0.0}  # a pointer that is never followed needs a tensor too
-    for launch in job.plan.launches:
-        recipe = recipes[launch.kernel.name]
+    (regions, launches), device = steps, buffers["out"].device
+    memory = {name: _bytes_from(tensor) for name, tensor in buffers.items()}
+    for name, size in {**regions, "unset": 1}.items():
+        memory[name] = torch.full((size,), 0xFF, dtype=torch.uint8, device=device)
+    unset = {"*u8": memory["unset"], "fp32": 0.0}  # a pointer that is never followed needs one too
+    for kernel, grid, args in launches:
+        recipe = recipes[kernel]
         values = {name: unset.get(kind, 0) for name, kind in recipe.signature().items()}
-        for name, value in {**launch.args, **recipe.constants}.items():
+        for name, value in {**args, **recipe.constants}.items():
             is_pointer = isinstance(value, Pointer)
             values[name] = memory[value.buffer][value.offset :] if is_pointer else value
-        kernel_of(recipe)[launch.grid](*values.values())
+        kernel_of(recipe)[grid](*values.values())
 
 
 def interpret(jobs, folder):
     """Each job's buffers afterwards. The interpreter is chosen on import, so it gets a process."""
     exchange = Path(folder, "jobs.pt")
-    torch.save([tuple(job) for job in jobs], exchange)
+    torch.save([(job.steps(), job.buffers) for job in jobs], exchange)
     environment = {**os.environ, "TRITON_INTERPRET": "1", "PYTHONPATH": os.pathsep.join(sys.path)}
     subprocess.run([sys.executable, __file__, exchange], env=environment, check=True)
     return torch.load(exchange)
@@ -111,11 +117,11 @@ def _interpret_here(exchange):
         sanitize_overflow=False
     )
     recipes = load_recipes(exchange.parent)
-    jobs = [Job(*each) for each in torch.load(exchange, weights_only=False)]
+    jobs = torch.load(exchange, weights_only=False)
     with np.errstate(all="ignore"):
-        for job in jobs:
-            run(job, recipes, lambda recipe: recipe.source)
-    torch.save([job.buffers for job in jobs], exchange)
+        for steps, buffers in jobs:
+            run(steps, buffers, recipes, lambda recipe: recipe.source)
+    torch.save([buffers for _, buffers in jobs], exchange)
 
 
 if __name__ == "__main__":

@@ -6,14 +6,13 @@ import pytest
 import torch
 
 import f4gemm
-from f4gemm.gpus.cdna import planner
+from f4gemm.gpus import GFX950
 from f4gemm.gpus.cdna.kernel_args import KERNEL_ARGS
 from f4gemm.hsaco import catalog
 from f4gemm.launcher import calls
 from f4gemm.launcher.options import Options
 from f4gemm.plan.config import Config
-from f4gemm.plan.launches import DEVICES
-from f4gemm.plan.problems import Problem
+from f4gemm.plan.problems import GemmProblem
 from support.operands import Case, Guards
 
 PLAIN = "noBpreShuffle_256x256"
@@ -117,7 +116,7 @@ def test_split_k_starts_from_zeros_and_has_no_surplus_slice(emulated, name, k, l
     case = Case(1, 512, k)
     case.check(run(case, name, log2_k_split=log2), roundings=slices + 1)
     (gemm,) = [launch for launch, _ in emulated.executed if launch.layout is KERNEL_ARGS]
-    assert gemm.grid[2] == slices
+    assert gemm.grid(1)[2] == slices
 
 
 @pytest.mark.parametrize(("zero_padded", "launches"), [(False, 3), (True, 2)])
@@ -194,7 +193,7 @@ def test_what_cannot_be_made_safe_is_refused(emulated, name, options, message):
     ],
 )
 def test_32_bit_limits(name, fits, too_large, what):
-    device, config = DEVICES["gfx950"], Config(name)
-    assert planner.refusal(Problem.dense("gemm", *fits), config, device) is None
-    assert what in planner.refusal(Problem.dense("gemm", *too_large), config, device)
+    device, config = GFX950.device, Config(name)
+    assert GFX950.unsupported(GemmProblem.dense("gemm", *fits), config, device) is None
+    assert what in GFX950.unsupported(GemmProblem.dense("gemm", *too_large), config, device)
     assert name not in f4gemm.explain(*too_large, op="gemm")["ranking"]

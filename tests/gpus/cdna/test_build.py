@@ -82,11 +82,11 @@ def test_planning_needs_neither_triton_nor_pyelftools():
     script = """
 import sys
 sys.modules.update(triton=None, elftools=None, msgpack=None)
-from f4gemm.gpus.cdna import own
-from f4gemm.plan.launches import DEVICES
-from f4gemm.plan.problems import Problem
-problem, device = Problem.dense("quant_gemm", 16, 2112, 7168), DEVICES["gfx950"]
-for launch in own.build(problem, own.rank(problem, device)[0][0], device).launches:
+from f4gemm.gpus import GFX950
+from f4gemm.launcher.select import plan_call
+from f4gemm.plan.problems import GemmProblem
+problem = GemmProblem.dense("quant_gemm", 16, 2112, 7168)
+for launch in plan_call(problem, GFX950.device).plan.launches:
     assert launch.kernel.image().startswith(b"\\x7fELF")
 """
     subprocess.run([sys.executable, "-c", script], check=True)

@@ -5,10 +5,9 @@ import functools
 import pytest
 import torch
 
-from f4gemm.gpus.cdna import own, planner
+from f4gemm.gpus import GFX950
 from f4gemm.plan.config import Config
-from f4gemm.plan.launches import DEVICES
-from f4gemm.plan.problems import QuantizeProblem
+from f4gemm.plan.problems import Operand, QuantizeProblem
 from f4gemm.quant import format, layouts
 from support import blocks
 
@@ -17,7 +16,7 @@ from .plans import DTYPES, Gemm, emulate, poisoned
 
 pytest.importorskip("triton")
 
-DEVICE = DEVICES["gfx950"]
+DEVICE = GFX950.device
 PLAIN = {"b_shuffled": False, "scales_shuffled": False, "gap": 1}
 EPILOGUE = {"alpha": 0.5, "beta": -2.0, "out_gap": 1}
 
@@ -36,7 +35,7 @@ ON_HOPPER = list(GEMMS)[:4]  # two tiles: each takes seconds to compile
 def gemm_job(name, device="cpu"):
     config, shape, options = GEMMS[name]
     gemm = Gemm(*shape, device=device, **{"out_dtype": "fp32", **EPILOGUE, **options})
-    return gemm, portable.Job(own.build(gemm.problem, config, DEVICE), gemm.buffers)
+    return gemm, portable.Job(GFX950.build(gemm.problem, config, DEVICE), gemm.buffers)
 
 
 def quantize_job(dtype, device="cpu"):
@@ -47,8 +46,10 @@ def quantize_job(dtype, device="cpu"):
     packed, scales = format.quantize(x)
     expected = {"out": packed, "out_scale": layouts.shuffle_scales(scales)}
     buffers = {name: poisoned(*tensor.shape, device=device) for name, tensor in expected.items()}
-    problem = QuantizeProblem(*x.shape, dtype, x[0].nbytes, shuffle=True, rounding="even")
-    plan = planner.build_quantize(problem, DEVICE)
+    problem = QuantizeProblem(
+        Operand.dense(dtype, *x.shape), range(len(x), len(x) + 1), True, "even"
+    )
+    plan = GFX950.build_quantize(problem)
     return portable.Job(plan, {"a": x.to(device), **buffers}), expected
 
 
@@ -83,7 +84,9 @@ def test_the_interpreter_and_the_emulator_agree_on_quantizing(emulated, interpre
 def run_on_hopper(tmp_path_factory):
     recipes = portable.load_recipes(tmp_path_factory.mktemp("hopper"))
     compiled = functools.cache(lambda name: portable.compile_for_hopper(recipes[name]))
-    return lambda job: portable.run(job, recipes, lambda recipe: compiled(recipe.name))
+    return lambda job: portable.run(
+        job.steps(), job.buffers, recipes, lambda recipe: compiled(recipe.name)
+    )
 
 
 @pytest.mark.hopper

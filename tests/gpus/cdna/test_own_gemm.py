@@ -8,26 +8,26 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from f4gemm.gpus.cdna import own, own_plan
+from f4gemm.gpus import GFX950
+from f4gemm.gpus.cdna import own_plan
 from f4gemm.gpus.cdna.source.geometry import GEMM_KERNELS
 from f4gemm.plan.config import Config
-from f4gemm.plan.launches import DEVICES
 from f4gemm.quant import format, layouts
 from support import blocks
 
-from .plans import DTYPES, Gemm, emulate, far_apart
+from .plans import DTYPES, Gemm, emulate, far_apart, own_ranking
 
-DEVICE = DEVICES["gfx950"]
+DEVICE = GFX950.device
 FUSED = [name for name, kernel in GEMM_KERNELS.items() if kernel.fused]
 
 
 def run(driver, gemm, kernel, splits=1):
     config = Config(kernel, splits)
-    assert own.refusal(gemm.problem, config, DEVICE) is None
-    return emulate(driver, own.build(gemm.problem, config, DEVICE), **gemm.buffers)
+    assert GFX950.unsupported(gemm.problem, config, DEVICE) is None
+    return emulate(driver, GFX950.build(gemm.problem, config, DEVICE), **gemm.buffers)
 
 
-@pytest.mark.parametrize("kernel", own.NAMES)
+@pytest.mark.parametrize("kernel", GEMM_KERNELS)
 @settings(max_examples=30)
 @given(data=st.data())
 def test_any_shape_stride_split_and_epilogue(emulated, kernel, data):
@@ -73,9 +73,9 @@ def test_the_xcd_remap_covers_each_tile_once_and_keeps_a_column_on_one_xcd(emula
     assert stats.bytes_written["out"] == gemm.out.nbytes
 
     # Launched alone, the first workgroup of each grid row shows which tile it takes.
-    (launch,) = own.build(gemm.problem, Config("packed_16x32"), DEVICE).launches
+    (launch,) = GFX950.build(gemm.problem, Config("packed_16x32"), DEVICE).launches
     gemm.out.fill_(torch.nan)
-    emulate(emulated, dataclasses.replace(launch, grid=(1, 3, 1)), **gemm.buffers)
+    emulate(emulated, dataclasses.replace(launch, grid=lambda _: (1, 3, 1)), **gemm.buffers)
     taken = (~gemm.out[::16, ::32].isnan()).nonzero()[:, 1].tolist()
     xcds = [row * column_tiles % 8 for row in range(3)]
     assert taken == (xcds if column_tiles >= 8 else [0, 0, 0])
@@ -120,7 +120,7 @@ def spread_out(m, n, k, **options):
 def test_every_tile_gives_the_same_bits_and_another_split_does_not(emulated):
     gemm = spread_out(33, 70, 4096)
     results = {}
-    for kernel, splits in itertools.product(own.NAMES, (1, 3)):
+    for kernel, splits in itertools.product(GEMM_KERNELS, (1, 3)):
         run(emulated, gemm, kernel, splits)
         assert torch.equal(gemm.out, results.setdefault(splits, gemm.out.clone()))
     assert not torch.equal(results[1], results[3])
@@ -130,12 +130,12 @@ def test_batch_invariant_rows_have_the_same_bits_at_any_m(emulated):
     gemm = spread_out(300, 48, 7168, batch_invariant=True)
     chosen, expected = set(), None
     for m in (300, 1, 17, 70):
-        problem = dataclasses.replace(gemm.problem, m=m)
-        configs = [config for config, _ in own.rank(problem, DEVICE)]
+        problem = gemm.problem.for_batch(range(m, m + 1))
+        configs = own_ranking(problem)
         chosen |= {configs[0], configs[-1]}
         for config in (configs[0], configs[-1]):
             gemm.out.fill_(torch.nan)
-            emulate(emulated, own.build(problem, config, DEVICE), **gemm.buffers)
+            emulate(emulated, GFX950.build(problem, config, DEVICE), **gemm.buffers)
             expected = gemm.out.clone() if expected is None else expected
             assert torch.equal(gemm.out[:m], expected[:m])
     assert len(chosen) > 2
@@ -158,8 +158,9 @@ def test_the_best_config_takes_rows_that_lie_gigabytes_apart(emulated, buffer, s
     """As `hidden[:, -1]` of a long batch does. Sixteen rows of the first stride just fit 2 GiB."""
     gemm = Gemm(18, 32, 64)
     gemm.buffers[buffer] = far_apart(gemm.buffers[buffer], stride)
-    gemm.problem = dataclasses.replace(gemm.problem, **{f"{buffer}_stride": stride})
-    stats = run(emulated, gemm, *own.rank(gemm.problem, DEVICE)[0][0])
+    operand = getattr(gemm.problem, buffer)._replace(stride=stride)
+    gemm.problem = dataclasses.replace(gemm.problem, **{buffer: operand})
+    stats = run(emulated, gemm, *own_ranking(gemm.problem)[0])
     assert len(stats) == (2 if stride == 1 << 28 else 1)
     gemm.case.check(gemm.buffers["out"])
 
@@ -170,7 +171,7 @@ def test_the_best_config_takes_rows_that_lie_gigabytes_apart(emulated, buffer, s
 def test_b_is_read_once_for_up_to_16_rows(emulated, shape, a_dtype, shuffled):
     _, n, k = shape
     gemm = Gemm(*shape, a_dtype, b_shuffled=shuffled, scales_shuffled=shuffled)
-    stats = run(emulated, gemm, *own.rank(gemm.problem, DEVICE)[0][0])
+    stats = run(emulated, gemm, *own_ranking(gemm.problem)[0])
     gemm.check()
     assert sum(each.bytes_read.get("b", 0) for each in stats) == n * k // 2
     assert sum(each.bytes_read.get("b_scale", 0) for each in stats) == n * k // 32

@@ -1,6 +1,5 @@
 """What our kernels' Plans look like: launches, workgroups, scratch, names and refusals."""
 
-import dataclasses
 import math
 import re
 from pathlib import Path
@@ -8,24 +7,22 @@ from pathlib import Path
 import pytest
 
 import f4gemm
-from f4gemm.gpus.cdna import own, planner
+from f4gemm.gpus import GFX950
 from f4gemm.gpus.cdna.source.geometry import GEMM_KERNELS
 from f4gemm.hsaco.manifest import built_objects
 from f4gemm.launcher.select import select
 from f4gemm.plan.config import Config
-from f4gemm.plan.launches import DEVICES
-from f4gemm.plan.problems import MAX_K, MAX_M, MAX_N, Problem
+from f4gemm.plan.problems import MAX_K, MAX_M, MAX_N
+from support.problems import gemm_problem as problem
 
-DEVICE = DEVICES["gfx950"]
+from .plans import OWN, own_ranking
+
+DEVICE = GFX950.device
 MANUAL = Path(__file__).parents[3] / "docs" / "gfx950-kernels.md"
 
 
-def problem(m, n, k, op="quant_gemm", **changes):
-    return dataclasses.replace(Problem.dense(op, m, n, k), **changes)
-
-
 def best_plan(problem):
-    return own.build(problem, own.rank(problem, DEVICE)[0][0], DEVICE)
+    return GFX950.build(problem, own_ranking(problem)[0], DEVICE)
 
 
 @pytest.mark.parametrize("shape", [(4, 2880, 512), (32, 4096, 512), (32, 2880, 512)], ids=str)
@@ -42,12 +39,12 @@ def test_long_k_takes_two_launches_and_fills_the_gpu():
 
 
 @pytest.mark.parametrize("m", [1, 32, 100, 4096])
-@pytest.mark.parametrize("op", ["quant_gemm", "gemm"])
-def test_unshuffled_weights_are_read_in_place(op, m):
-    plain = problem(m, 2880, 2880, op, b_shuffled=False, scales_shuffled=False)
-    plan = planner.build(plain, select(plain, DEVICE).config, DEVICE)
+@pytest.mark.parametrize("a_dtype", ["bf16", "fp4"])
+def test_unshuffled_weights_are_read_in_place(a_dtype, m):
+    plain = problem(m, 2880, 2880, a_dtype, b_shuffled=False, scales_shuffled=False)
+    plan = GFX950.build(plain, select(plain, DEVICE).config, DEVICE)
     assert not {"copy", "pad_scales"} & {launch.kernel.name for launch in plan.launches}
-    assert plan.config.kernel in own.NAMES
+    assert plan.config.kernel in GEMM_KERNELS
 
 
 @pytest.mark.parametrize("invariant", [False, True])
@@ -61,23 +58,23 @@ def test_grids_and_scratch_stay_within_their_limits(shape, invariant):
     plan = best_plan(problem(*shape, batch_invariant=invariant))
     assert plan.scratch_bytes <= 2 * m * (k + n) + (256 << 20)
     for launch in plan.launches:
-        assert launch.grid[0] * launch.block[0] < 1 << 32
-        assert max(launch.grid[1:]) < 1 << 16
+        assert launch.grid(m)[0] * launch.block[0] < 1 << 32
+        assert max(launch.grid(m)[1:]) < 1 << 16
 
 
 @pytest.mark.parametrize("shape", [(1, 4096, 4096), (16, 2112, 7168), (200, 96, 640)], ids=str)
 @pytest.mark.parametrize("a_dtype", ["bf16", "fp32", "fp4"])
 def test_every_candidate_runs_as_named(shape, a_dtype):
-    each = problem(*shape, "gemm" if a_dtype == "fp4" else "quant_gemm", a_dtype=a_dtype)
-    candidates = own.candidates(each, DEVICE)
+    each = problem(*shape, a_dtype)
+    candidates = OWN.candidates(each, DEVICE)
     assert len(set(candidates)) == len(candidates) > 1
     for config in candidates:
-        assert own.refusal(each, config, DEVICE) is None
-        assert own.build(each, config, DEVICE).config == config
+        assert GFX950.unsupported(each, config, DEVICE) is None
+        assert GFX950.build(each, config, DEVICE).config == config
 
 
 def test_surplus_splits_are_left_out():
-    plan = own.build(problem(1, 256, 512), Config("fused_16x32", 8), DEVICE)
+    plan = GFX950.build(problem(1, 256, 512), Config("fused_16x32", 8), DEVICE)
     assert plan.config.splits == len(plan.launches) == 1
 
 
@@ -92,15 +89,15 @@ def test_surplus_splits_are_left_out():
         ("packed_16x32", {"batch_invariant": True}, "splits this K 7 ways, not 1"),
     ],
 )
-def test_refusals_say_why(kernel, changes, message):
-    assert message in own.refusal(problem(16, 2112, 7168, **changes), Config(kernel), DEVICE)
+def test_an_unsupported_config_says_why(kernel, changes, message):
+    assert message in GFX950.unsupported(problem(16, 2112, 7168, **changes), Config(kernel), DEVICE)
 
 
-def test_a_kernel_answers_to_its_name_symbol_and_file():
+def test_a_kernel_is_found_by_its_name_symbol_and_file():
     for kernel in GEMM_KERNELS.values():
         for obj in (built_objects()[kernel.object_name(dtype)] for dtype in ("bf16", "fp16")):
-            assert {*map(own.resolve, (obj.name, obj.symbol, obj.file_name))} == {kernel.name}
-    assert own.resolve("32x128") is own.resolve("reduce") is None
+            assert {*map(OWN.resolve, (obj.name, obj.symbol, obj.file_name))} == {kernel.name}
+    assert OWN.resolve("32x128") is OWN.resolve("reduce") is None
 
 
 @pytest.mark.skipif(not MANUAL.exists(), reason="the manual is not beside the tests")
@@ -118,5 +115,5 @@ def test_the_manual_gives_todays_counts():
     assert rows
     for m, n, k, name, *counts in rows:
         plan = best_plan(problem(int(m), int(n), int(k)))
-        found = plan.config.splits, len(plan.launches), math.prod(plan.launches[0].grid)
+        found = plan.config.splits, len(plan.launches), math.prod(plan.launches[0].grid(int(m)))
         assert (plan.config.kernel, *found) == (name, *map(int, counts))

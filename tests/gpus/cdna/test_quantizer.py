@@ -6,8 +6,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from f4gemm.gpus.cdna import support
-from f4gemm.gpus.cdna.support import Rows
-from f4gemm.plan.launches import Pointer
+from f4gemm.plan.launches import Pointer, Rows
+from f4gemm.plan.problems import Operand
 from f4gemm.quant import format, layouts
 from support import blocks
 
@@ -23,15 +23,11 @@ def check(driver, x, rounding="even", shuffle=False, scale_rows=None, gap=0):
         scales = layouts.shuffle_scales(scales)[:scale_rows]
     out, out_scale = poisoned(*packed.shape, gap=gap), poisoned(*scales.shape)
     launch = support.quantize(
-        Rows(Pointer("a"), x.stride(0) * x.element_size()),
+        Operand(NAMES[x.dtype], m, k, x.stride(0) * x.element_size()),
         Rows(Pointer("out"), out.stride(0)),
-        Pointer("out_scale"),
-        m=m,
-        k=k,
-        dtype=NAMES[x.dtype],
-        rounding=rounding,
-        shuffle=shuffle,
-        scale_rows=scale_rows,
+        Rows(Pointer("out_scale"), out_scale.stride(0)),
+        rounding,
+        len(scales) if shuffle else 0,
     )
     (stats,) = emulate(driver, launch, a=x, out=out, out_scale=out_scale)
     assert torch.equal(out_scale, scales)

@@ -10,10 +10,9 @@ from hypothesis import strategies as st
 from f4gemm._errors import LaunchError
 from f4gemm.gpus.cdna import support
 from f4gemm.gpus.cdna.source.geometry import GRID_Y
-from f4gemm.gpus.cdna.support import Rows
-from f4gemm.plan.launches import Pointer
-from f4gemm.plan.problems import Problem
+from f4gemm.plan.launches import Pointer, Rows
 from f4gemm.quant import layouts
+from support.problems import gemm_problem
 
 from .plans import DTYPES, emulate, gaps_untouched, poisoned, spaced
 
@@ -68,7 +67,7 @@ def test_pad_scales(emulated, rows, blocks, shuffled, multiple):
     out = poisoned(*expected.shape)
     launch = support.pad_scales(
         rows_of("b_scale", src),
-        Pointer("out"),
+        rows_of("out", out),
         rows=rows,
         blocks=blocks,
         padded_rows=len(out),
@@ -93,8 +92,10 @@ def test_epilogue(emulated, m, n, source, out_dtype, bias_dtype, one_row):
     src = spaced(torch.randn(splits * m, n).to(DTYPES[src_dtype]), 5)
     bias = spaced(torch.randn(1 if one_row else m, n).to(DTYPES[bias_dtype or "bf16"]), 3)
     out = poisoned(m, n, DTYPES[out_dtype], gap=1)
-    problem = dataclasses.replace(
-        Problem.dense("gemm", m, n, 32),
+    problem = gemm_problem(
+        m,
+        n,
+        32,
         out_stride=rows_of("out", out).stride,
         out_dtype=out_dtype,
         beta=-2.0,
@@ -116,8 +117,10 @@ def test_a_tall_grid_continues_into_z(emulated):
     rows = 4 * GRID_Y + 5
     out = poisoned(rows, 1)
     launch = support.zero(rows_of("out", out), rows=rows, row_bytes=1)
-    assert launch.grid == (1, GRID_Y, 2)
-    emulate(emulated, dataclasses.replace(launch, grid=(1, 3, 2)), out=out)  # the top of each z
+    assert launch.grid(1) == (1, GRID_Y, 2)
+    emulate(
+        emulated, dataclasses.replace(launch, grid=lambda _: (1, 3, 2)), out=out
+    )  # each z's top
     assert (out == 0).nonzero()[:, 0].tolist() == [*range(12), *range(4 * GRID_Y, rows)]
 
 

@@ -12,7 +12,8 @@ from pathlib import Path
 from f4gemm._errors import LaunchError
 from f4gemm.launcher.drivers.emulator import poisoned
 from f4gemm.launcher.drivers.protocol import torch_cpu
-from f4gemm.plan.launches import Device, Pointer
+from f4gemm.plan.config import Device
+from f4gemm.plan.launches import Pointer
 
 _MAIN = """
 #include "{source}.cu"
@@ -42,17 +43,17 @@ class Driver:
     device = Device("sm90", 4)
     torch_device = torch_cpu()._replace(empty=poisoned)
 
-    def prepare(self, launch, arguments, extents):
+    def prepare(self, plan, launch, arguments):
         function = _compiled(launch.kernel)
-        geometry = (*launch.grid[:2], launch.block[0], launch.lds_bytes, launch.cluster)
         offsets = {field.name: field.offset for field in launch.layout.fields}
         pointers = {name: p for name, p in launch.args.items() if isinstance(p, Pointer)}
 
-        def enqueue(stream):
+        def enqueue(m, grid, stream):
+            geometry = (*grid[:2], launch.block[0], launch.lds_bytes, launch.cluster)
             ranges = []
             for name, pointer in pointers.items():
                 start = ctypes.c_uint64.from_buffer(arguments, offsets[name]).value - pointer.offset
-                ranges += start, start + extents[pointer.buffer]
+                ranges += start, start + plan.size_of(pointer.buffer, m)
             bounds = (ctypes.c_uint64 * (len(ranges) + 1))(*ranges)
             if fault := function(arguments, (ctypes.c_uint * 5)(*geometry), bounds):
                 raise LaunchError(f"{launch.kernel.symbol}: {fault.decode()}")

@@ -2,20 +2,23 @@
 
 import re
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import replace
 
 import pytest
 
 from f4gemm._errors import F4gemmWarning, LaunchError, MissingDependencyError
-from f4gemm.gpus.hopper import disk_cache, launches, nvrtc, planner
+from f4gemm.gpus import HOPPER
+from f4gemm.gpus.hopper import disk_cache, nvrtc
 from f4gemm.gpus.hopper.program import Program
 from f4gemm.plan.config import Config
-from f4gemm.plan.launches import DEVICES
-from f4gemm.plan.problems import Problem, QuantizeProblem
+from f4gemm.plan.problems import GemmProblem, Operand, QuantizeProblem
+from support.problems import gemm_problem
 
-PLAIN = Problem.dense("quant_gemm", 64, 4096, 4096)
-AWKWARD = replace(
-    Problem.dense("gemm", 64, 4090, 4096),
+PLAIN = GemmProblem.dense("quant_gemm", 64, 4096, 4096)
+AWKWARD = gemm_problem(
+    64,
+    4090,
+    4096,
+    "fp4",
     b_shuffled=False,
     scales_shuffled=False,
     bias_dtype="fp16",
@@ -53,7 +56,7 @@ def report(program):
     ],
 )
 def test_kernels_compile_with_their_pipelines_intact(compiler, problem, kernel):
-    for launch in planner.build(problem, Config(kernel, 2), DEVICES["sm90"]).launches:
+    for launch in HOPPER.build(problem, Config(kernel, 2), HOPPER.device).launches:
         log = report(launch.kernel)
         assert f"entry function '{launch.kernel.symbol}'" in log
         # ptxas only remarks on it when it serialises wgmma or ignores setmaxnreg.
@@ -62,8 +65,8 @@ def test_kernels_compile_with_their_pipelines_intact(compiler, problem, kernel):
 
 
 def test_a_warm_start_compiles_nothing(compiler, cache, monkeypatch):
-    problem = QuantizeProblem(4, 64, "fp32", 256, True, "floor")
-    (launch,) = launches.quantize_plan(problem).launches
+    problem = QuantizeProblem(Operand.dense("fp32", 4, 64), range(4, 5), True, "floor")
+    (launch,) = HOPPER.build_quantize(problem).launches
     cold = launch.kernel.image()
     assert cold.startswith(b"\x7fELF")
     monkeypatch.setattr(nvrtc, "compile_cubin", lambda *_: (b"compiled again", ""))

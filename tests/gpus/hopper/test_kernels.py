@@ -234,8 +234,8 @@ def test_quantize_equals_torch_byte_for_byte(device, dtype, rounding):
 
 @pytest.mark.hopper
 def test_a_refused_launch_names_the_kernel_and_the_cause():
-    too_many_threads = launches.launch("read_floor", (), {}, (1, 1, 1), 2048)
+    too_many_threads = launches.launch("read_floor", (), {}, lambda _: (1, 1, 1), 2048)
     driver = driver_for(torch.empty(0, device="cuda").device)
-    run = bind(Plan("sm90", Config("read_floor"), (too_many_threads,)), driver, {})
+    run = bind(Plan(Config("read_floor"), range(1, 2), {}, {}, (too_many_threads,)), driver)
     with pytest.raises(f4gemm.Error, match=r"launching f4gemm_read_floor failed with CUDA_ERROR_"):
-        run(0, 0, 0, 0, 0, 0, 0)
+        run(1, ())

@@ -7,14 +7,13 @@ from hypothesis import assume, given
 from hypothesis import strategies as st
 
 import f4gemm
-from f4gemm.gpus.hopper import planner
+from f4gemm.gpus import HOPPER
 from f4gemm.gpus.hopper.model import TILES
 from f4gemm.gpus.hopper.tiles import MAX_SHARED_BYTES
 from f4gemm.launcher.select import select
-from f4gemm.plan.launches import DEVICES
-from f4gemm.plan.problems import MAX_K, MAX_M, MAX_N, Problem
+from f4gemm.plan.problems import MAX_K, MAX_M, MAX_N, GemmProblem
 
-H100 = DEVICES["sm90"]
+H100 = HOPPER.device
 
 
 def sizes(limit):
@@ -25,19 +24,19 @@ def sizes(limit):
 
 
 def plan_for(problem):
-    return planner.build(problem, select(problem, H100).config, H100)
+    return HOPPER.build(problem, select(problem, H100).config, H100)
 
 
 @given(sizes(MAX_M), sizes(MAX_N), sizes(MAX_K // 32), st.booleans())
 def test_any_shape_gets_a_plan_within_cudas_limits(m, n, blocks, invariant):
     k = 32 * blocks
-    problem = replace(Problem.dense("quant_gemm", m, n, k), batch_invariant=invariant)
+    problem = replace(GemmProblem.dense("quant_gemm", m, n, k), batch_invariant=invariant)
     assume(m * n < 1 << 39)  # a terabyte of output
     plan = plan_for(problem)
     assert plan.scratch_bytes <= 2 * (m * k + m * n) + (256 << 20)
     for launch in plan.launches:
-        assert 0 < launch.grid[0] < 2**31 and 0 < launch.grid[1] < 2**16
-        assert launch.grid[0] % launch.cluster == 0 and launch.cluster <= 8
+        assert 0 < launch.grid(m)[0] < 2**31 and 0 < launch.grid(m)[1] < 2**16
+        assert launch.grid(m)[0] % launch.cluster == 0 and launch.cluster <= 8
         assert launch.block[0] <= 1024 and launch.lds_bytes <= MAX_SHARED_BYTES
 
 
@@ -46,15 +45,15 @@ def test_no_shape_brings_a_kernel_of_its_own():
         launch.kernel
         for n, k in [(4096, 4096), (2880, 2880), (57344, 8192)]
         for m in [*range(1, 300), *range(300, 20000, 487)]
-        for launch in plan_for(Problem.dense("quant_gemm", m, n, k)).launches
+        for launch in plan_for(GemmProblem.dense("quant_gemm", m, n, k)).launches
     }
     assert len(kernels) <= len(TILES) + 3  # and those that stage A
 
 
 @pytest.mark.parametrize("m", [1, 16, 100, 5000])
 def test_batch_invariant_plans_never_cut_k(m):
-    problem = replace(Problem.dense("quant_gemm", m, 2112, 7168), batch_invariant=True)
-    for config, _ in planner.rank(problem, H100):
+    problem = replace(GemmProblem.dense("quant_gemm", m, 2112, 7168), batch_invariant=True)
+    for config, _ in HOPPER.rank(problem, H100):
         assert config.kernel.startswith("wgmma") and "_k1_" in config.kernel and config.splits == 1
 
 
@@ -74,7 +73,7 @@ def test_batch_invariant_plans_never_cut_k(m):
 )
 def test_a_kernel_that_cannot_be_built_is_refused_with_the_cause(kernel, cause):
     with pytest.raises(f4gemm.Error, match=cause):
-        planner.resolve(kernel)
+        HOPPER.resolve(kernel)
 
 
 @pytest.mark.parametrize(
@@ -83,10 +82,10 @@ def test_a_kernel_that_cannot_be_built_is_refused_with_the_cause(kernel, cause):
 )
 def test_a_forced_kernel_that_does_not_fit_is_refused(kernel, splits, cause):
     with pytest.raises(f4gemm.Error, match=cause):
-        select(Problem.dense("quant_gemm", 16, 4096, 28672), H100, kernel, splits)
+        select(GemmProblem.dense("quant_gemm", 16, 4096, 28672), H100, kernel, splits)
 
 
 @pytest.mark.parametrize(("kernel", "m"), [("wgmma_8x64_k1_d2", MAX_M), ("fused_8x32_k4_d1", 1)])
 def test_tiles_too_many_to_count_are_refused(kernel, m):
     with pytest.raises(f4gemm.Error, match="too small for a grid"):
-        select(Problem.dense("quant_gemm", m, MAX_N, 256), H100, kernel, 1)
+        select(GemmProblem.dense("quant_gemm", m, MAX_N, 256), H100, kernel, 1)
