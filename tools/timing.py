@@ -9,7 +9,7 @@ import functools
 import random
 import statistics
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
@@ -18,6 +18,12 @@ from f4gemm.quant.constants import ceil_div, round_up
 COLD_BYTES = 3 << 30  # rotating over only six times L2 still flatters some kernels by 7%
 REPLAYS = 11
 MIN_CALLS = 40
+
+
+class Captured(NamedTuple):
+    graph: torch.cuda.CUDAGraph
+    calls: int
+    call: object  # keeps alive the tensors that the graph reads
 
 
 def copy_count(weight_bytes: int, cold_bytes: int = COLD_BYTES, most: int = 4096) -> int:
@@ -53,10 +59,8 @@ def graph_us(
     return replay_us([capture(call, copies, min_calls)], replays)[0]
 
 
-def capture(
-    call: Callable[[int], object], copies: int, min_calls: int = MIN_CALLS
-) -> tuple[torch.cuda.CUDAGraph, int]:
-    """A graph of whole rounds over the copies, and how many calls it holds."""
+def capture(call: Callable[[int], object], copies: int, min_calls: int = MIN_CALLS) -> Captured:
+    """A graph of whole rounds over the copies."""
     calls = round_up(min_calls, copies)
     graph, stream = torch.cuda.CUDAGraph(), _capture_stream(torch.cuda.current_device())
     stream.wait_stream(torch.cuda.current_stream())
@@ -70,12 +74,10 @@ def capture(
                 call(index % copies)
         finally:
             graph.capture_end()
-    return graph, calls
+    return Captured(graph, calls, call)
 
 
-def replay_us(
-    graphs: Sequence[tuple[torch.cuda.CUDAGraph, int]], replays: int = REPLAYS
-) -> list[float]:
+def replay_us(graphs: Sequence[Captured], replays: int = REPLAYS) -> list[float]:
     """Each graph's time for a call.
 
     They take turns, so a drifting clock treats all alike, and in a changing order, so that none
@@ -84,7 +86,7 @@ def replay_us(
     times: list[list[float]] = [[] for _ in graphs]
     turns, order = list(zip(graphs, times, strict=True)), random.Random(0)
     for _ in range(1 + replays):
-        for (graph, calls), taken in order.sample(turns, len(turns)):
+        for (graph, calls, _), taken in order.sample(turns, len(turns)):
             start, end = _event(), _event()
             start.record()
             graph.replay()

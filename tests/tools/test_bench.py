@@ -80,6 +80,7 @@ def test_every_contender_is_timed_by_one_method(writes, flag):
     assert result["us"] == {"f4gemm": 20, "bf16": 20, "humming_a16": 9, "humming_a8": 7}
     assert ran.json["summary"]["given"]["vs_peer"] == pytest.approx(7 / 20)
     assert 0 < result["error"]["f4gemm"] < 2**-8
+    assert "f4gemm 20.00, bf16 20.00, humming_a16 9.00, humming_a8 7.00 µs" in ran.err
 
 
 def test_a_wrong_variant_fails_the_run_even_if_it_is_the_slower(writes, monkeypatch):

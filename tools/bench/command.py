@@ -165,7 +165,9 @@ def _run(shapes: list[tuple[str, Shape]], method: "Method") -> list[Result]:
         for number, (group, shape) in enumerate(shapes, start=1):
             torch.cuda.empty_cache()  # each graph leaves a pool of its own behind
             output.note(doing := f"[{number}/{len(shapes)}] {group} {shape}")
-            results += measure(group, shape, method)
+            for result in measure(group, shape, method):
+                output.note(f"  {result}")  # a run that is cut short still leaves its times
+                results.append(result)
     except torch.OutOfMemoryError as error:
         raise LaunchError(f"the GPU ran out of memory at {doing}; lower --cold-mib") from error
     return results

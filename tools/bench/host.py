@@ -13,6 +13,7 @@ from f4gemm.launcher.backends import driver_for, forget_calls
 from f4gemm.launcher.bind import bind
 from f4gemm.launcher.options import Options
 from f4gemm.launcher.preview import preview
+from f4gemm.launcher.select import Planned
 from f4gemm.quant.constants import BLOCK, Precision, shuffled_scale_shape
 from f4gemm.serving.layer_call import linear
 from f4gemm.serving.weights import PackedWeight
@@ -31,6 +32,11 @@ def public_call(
     """The product as a user asks for it, on shuffled bytes that are not copied."""
     weight = PackedWeight(_values=b, _scales=b_scale, _shape=(len(b), 2 * b.shape[1]))
     return partial(linear, a, weight, precision=precision)
+
+
+def public_plan(a: Tensor, b: Tensor, b_scale: Tensor, precision: Precision) -> Planned | None:
+    """What `public_call` launches."""
+    return preview(a, None, b, b_scale, None, None, Options(zero_padded=True, precision=precision))
 
 
 def burst_us(burst: Sequence[Call], device: torch.device) -> list[float]:
@@ -71,7 +77,7 @@ def changing_m_us(
         a = values[: m * k].view(m, k)
         ours.append(public_call(a, b, b_scale, precision))
         theirs.append(partial(torch.nn.functional.linear, a, dense))
-        if found := preview(a, None, b, b_scale, None, None, Options(precision=precision)):
+        if found := public_plan(a, b, b_scale, precision):
             previews[tuple(launch.kernel for launch in found.plan.launches)] = found
     compile_plans(found.plan for found in previews.values())
     if driver := driver_for(values.device):

@@ -14,8 +14,6 @@ from torch import Tensor
 from f4gemm.gpus import GPUS
 from f4gemm.launcher.backends import driver_for
 from f4gemm.launcher.bind import bind
-from f4gemm.launcher.options import Options
-from f4gemm.launcher.preview import preview
 from f4gemm.launcher.select import Planned
 from f4gemm.plan.launches import Plan
 from f4gemm.quant import reference
@@ -78,7 +76,7 @@ def measure(group: str, shape: Shape, method: Method) -> list[Result]:
     weights = _weights(codes, scales, method.cold_bytes)
     min_calls = 8 if 2 * m * n * k > _LONG_CALL_FLOPS else timing.MIN_CALLS
 
-    def capture(contender: Contender) -> tuple[torch.cuda.CUDAGraph, int]:
+    def capture(contender: Contender) -> timing.Captured:
         call = timing.chained(contender.call, a) if method.chained else contender.call
         return timing.capture(call, contender.copies, min_calls)
 
@@ -152,7 +150,7 @@ def _peers(method: Method) -> dict[str, Peer]:
 
 
 def _preview(a: Tensor, weights: Weights, precision: Precision) -> Planned:
-    chosen = preview(a, None, *weights[0], None, None, Options(precision=precision))
+    chosen = host.public_plan(a, *weights[0], precision)
     assert chosen is not None
     return chosen
 

@@ -95,9 +95,12 @@ def _humming(
         twin._parameters = layer._parameters | {"weight": weight, "weight_scale": weight_scale}
         layers.append(twin)
 
-    def contender(use_pdl: bool) -> Contender:
+    def contender(gemm: bool, quantizer: bool) -> Contender:
         """Dependent launch has two switches: the GEMM's, and that of the kernel that makes fp8."""
-        choice = json.dumps([[low, high, config | {"use_pdl": use_pdl}]])
-        return Contender(lambda i: layers[i](a, tuning_config=choice, use_pdl=use_pdl), count)
+        choice = json.dumps([[low, high, config | {"use_pdl": gemm}]])
+        return Contender(lambda i: layers[i](a, tuning_config=choice, use_pdl=quantizer), count)
 
-    return [contender(use_pdl=False), contender(use_pdl=True)]
+    switches = [(False, False), (True, True)]
+    if activations and config.get("use_pdl"):
+        switches.append((True, False))  # its default
+    return [contender(*each) for each in switches]

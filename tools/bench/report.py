@@ -29,6 +29,11 @@ class Result:
     wrong: list[str]
     precision: Precision = "w4a4"
 
+    def __str__(self) -> str:
+        times = ", ".join(f"{name} {us:.2f}" for name, us in self.us.items())
+        wrong = "".join(f"; {name} is wrong" for name in self.wrong)
+        return f"{self.precision} {self.config}: {times} µs{wrong}"
+
     @property
     def label(self) -> str:
         """Its set, and its precision if that is not the default."""
