@@ -31,7 +31,7 @@ Gemm = Callable[
 Quantize = Callable[[int, Size, Tensor], tuple[Tensor, Tensor]]
 
 # What describing a bad argument can raise. Validation then says what is wrong with it.
-_NOT_A_KEY = (AttributeError, TypeError, ValueError, RuntimeError, LookupError, ZeroDivisionError)
+NOT_A_KEY = (AttributeError, TypeError, ValueError, RuntimeError, LookupError, ZeroDivisionError)
 
 
 def gemm(
@@ -74,7 +74,7 @@ def gemm(
         )
         # fmt: on
         call: Gemm | None = cache.find(key, m)
-    except _NOT_A_KEY:
+    except NOT_A_KEY:
         validate.gemm_problem(Tensors(a, a_scale, b, b_scale, bias, out), options)
         raise
     if call is None:
@@ -90,7 +90,7 @@ def quantize(x: Tensor, shuffle: bool, rounding: Rounding) -> tuple[Tensor, Tens
         m, spacing = x.numel() // shape[-1], x.is_contiguous() or _spacing(x)
         key = shape[-1], len(shape), spacing, x.dtype, x.get_device(), x.is_neg(), shuffle, rounding
         call: Quantize | None = cache.find(key, m)
-    except _NOT_A_KEY:
+    except NOT_A_KEY:
         validate.quantize_problem(x, shuffle, rounding)
         raise
     if call is None:
@@ -128,7 +128,7 @@ def _new_gemm(tensors: Tensors, options: Options) -> tuple[range, Gemm]:
     driver, batch = driver_for(tensors.a.device), batch_range(problem.m)
     if problem.m == 0 or problem.n == 0:
         return batch, lambda _m, _shape, *tensors: _empty_gemm(Tensors._make(tensors), problem)
-    validate.check_memory(tensors, options)
+    validate.check_memory(tensors.named(options))
     if driver is None:
         product = reference.bound_gemm(problem, options)
         return batch, lambda _m, _shape, *tensors: product(Tensors._make(tensors))
@@ -141,7 +141,9 @@ def _new_gemm(tensors: Tensors, options: Options) -> tuple[range, Gemm]:
     return planned.plan.batch, _logging(call, problem) if untuned and misses.logged() else call
 
 
-def _bound_gemm(planned: Planned, options: Options, driver: Driver, dimensions: int) -> Gemm:
+def _bound_gemm(
+    planned: Planned[GemmProblem], options: Options, driver: Driver, dimensions: int
+) -> Gemm:
     problem, _, _, plan = planned
     run = bind(plan, driver, Tensors._fields)
     _, ordinal, current_device, _, _, activate = driver.torch_device
@@ -201,17 +203,13 @@ def _logging(call: Gemm, problem: GemmProblem) -> Gemm:
 
 def _gemm_on_copies(tensors: Tensors, options: Options) -> Tensor:
     """The slow path: refuse memory that cannot be used, and copy what kernels cannot read."""
-    validate.check_memory(tensors, options)
+    validate.check_memory(tensors.named(options))
     *inputs, out = tensors
     usable = [
         None if tensor is None else rows.made_usable(tensor, required)
         for tensor, required in zip(inputs, validate.required_rows(options), strict=False)
     ]
-    if out is None or rows.is_usable(out, rows.ANY):
-        return gemm(*Tensors._make([*usable, out]), options)
-    staged = gemm(*Tensors._make([*usable, rows.usable_like(out, rows.ANY)]), options)
-    out.detach().copy_(staged)
-    return out
+    return rows.writing_to(out, lambda out: gemm(*Tensors._make([*usable, out]), options))
 
 
 def _empty_gemm(tensors: Tensors, problem: GemmProblem) -> Tensor:

@@ -6,6 +6,7 @@ from f4gemm.launcher import validate
 from f4gemm.launcher.backends import driver_for
 from f4gemm.launcher.options import Options
 from f4gemm.launcher.select import Planned, plan_call
+from f4gemm.plan.problems import GemmProblem
 
 
 def preview(
@@ -16,7 +17,7 @@ def preview(
     bias: Tensor | None,
     out: Tensor | None,
     options: Options,
-) -> Planned | None:
+) -> Planned[GemmProblem] | None:
     """Takes the arguments of `calls.gemm`. None for the reference backend and empty products."""
     problem = validate.gemm_problem(validate.Tensors(a, a_scale, b, b_scale, bias, out), options)
     driver = driver_for(a.device)

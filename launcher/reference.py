@@ -16,16 +16,10 @@ from f4gemm.quant.constants import round_up
 
 def bound_gemm(problem: GemmProblem, options: Options) -> Callable[[validate.Tensors], Tensor]:
     """The result takes any M."""
-    if options.kernel is not None:
-        find_kernel(options.kernel)  # a misspelt name should fail here as it would on a GPU
-    if options.kernel is not None or options.splits not in (None, 1):
-        warn_once(
-            "the reference backend runs no kernel, so the choice of kernel and split has no "
-            "effect; use_backend('emulator') runs gfx950 kernels on the CPU"
-        )
+    note_ignored_choice(options.kernel, options.splits)
 
     def call(tensors: validate.Tensors) -> Tensor:
-        validate.check_memory(tensors, options)
+        validate.check_memory(tensors.named(options))
         result = _product(problem, tensors).view(*tensors.a.shape[:-1], problem.n)
         if tensors.out is None:
             return result
@@ -33,6 +27,16 @@ def bound_gemm(problem: GemmProblem, options: Options) -> Callable[[validate.Ten
         return tensors.out
 
     return call
+
+
+def note_ignored_choice(kernel: str | None, splits: int | None = None) -> None:
+    if kernel is not None:
+        find_kernel(kernel)  # a misspelt name should fail here as it would on a GPU
+    if kernel is not None or splits not in (None, 1):
+        warn_once(
+            "the reference backend runs no kernel, so the choice of kernel and split has no "
+            "effect; use_backend('emulator') runs gfx950 kernels on the CPU"
+        )
 
 
 def quantize(problem: QuantizeProblem, x: Tensor) -> tuple[Tensor, Tensor]:

@@ -1,5 +1,6 @@
 """Kernels see a tensor as rows a fixed stride apart. Which tensors qualify, and how to copy one."""
 
+from collections.abc import Callable
 from typing import NamedTuple
 
 import torch
@@ -71,6 +72,16 @@ def made_usable(tensor: torch.Tensor, spacing: Spacing) -> torch.Tensor:
     if tensor.element_size() == 1:
         tensor = tensor.view(torch.uint8)  # torch cannot copy its fp4 and e8m0 types everywhere
     return usable_like(tensor, spacing).copy_(tensor.detach())
+
+
+def writing_to(
+    out: torch.Tensor | None, call: Callable[[torch.Tensor | None], torch.Tensor]
+) -> torch.Tensor:
+    """`call(out)`, by way of a copy if kernels cannot write `out` where it lies."""
+    if out is None or is_usable(out, ANY):
+        return call(out)
+    out.detach().copy_(call(usable_like(out, ANY)))
+    return out
 
 
 def span(tensor: torch.Tensor) -> int:

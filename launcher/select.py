@@ -2,13 +2,16 @@
 
 from collections.abc import Sequence
 from os import PathLike
-from typing import Literal, NamedTuple
+from typing import Generic, Literal, cast
+
+from typing_extensions import NamedTuple  # Python 3.10's cannot be generic
 
 from f4gemm._errors import ArgumentError
 from f4gemm._once import warn_once
 from f4gemm.gpus import GPUS
 from f4gemm.plan.batches import batch_range
 from f4gemm.plan.config import Config, Device
+from f4gemm.plan.family import P, Problem
 from f4gemm.plan.launches import Plan
 from f4gemm.plan.problems import GemmProblem
 from f4gemm.tables.lookup import lookup, tuned_sizes
@@ -23,25 +26,25 @@ class Selection(NamedTuple):
     reason: str
 
 
-class Planned(NamedTuple):
+class Planned(NamedTuple, Generic[P]):
     """A call's Plan, and the problem that it solves: the call's own, for a whole range of M."""
 
-    problem: GemmProblem
+    problem: P
     device: Device
     selection: Selection
     plan: Plan
 
 
 def plan_call(
-    problem: GemmProblem,
+    problem: P,
     device: Device,
     kernel: str | None = None,
     splits: int | None = None,
     tables: Tables = None,
-) -> Planned:
+) -> Planned[P]:
     reads_tables = kernel is None and splits is None and not problem.batch_invariant
     tuned = tuned_sizes(*device, problem.n, problem.k, tables) if reads_tables else ()
-    ranged = problem.for_batch(batch_range(problem.m, tuned))
+    ranged = cast(P, problem.for_batch(batch_range(problem.m, tuned)))
     try:
         selection = select(ranged, device, kernel, splits, tables)
     except ArgumentError:  # a kernel's limit may lie within the range
@@ -51,7 +54,7 @@ def plan_call(
 
 
 def select(
-    problem: GemmProblem,
+    problem: Problem,
     device: Device,
     kernel: str | None = None,
     splits: int | None = None,
@@ -68,7 +71,7 @@ def select(
     return Selection(_ranked(problem, device)[0], "model", f"{cause}; first in the model's ranking")
 
 
-def unsuitable(problem: GemmProblem, config: Config, device: Device) -> str | None:
+def unsuitable(problem: Problem, config: Config, device: Device) -> str | None:
     """Why a table may not choose this config: it is unknown, cannot run, or needs a workaround."""
     gpu = GPUS[device.arch]
     try:
@@ -78,7 +81,9 @@ def unsuitable(problem: GemmProblem, config: Config, device: Device) -> str | No
     return gpu.unsupported(problem, config, device) or family.workaround(problem, config)
 
 
-def _from_tables(problem: GemmProblem, device: Device, tables: Tables) -> Selection | None:
+def _from_tables(problem: Problem, device: Device, tables: Tables) -> Selection | None:
+    if not isinstance(problem, GemmProblem):
+        return None
     key = *device, problem.op, problem.m, problem.n, problem.k
     for row, origin in lookup(*key, tables, problem.precision):
         if unsuitable(problem, row.config, device) is None:
@@ -93,7 +98,7 @@ def _from_tables(problem: GemmProblem, device: Device, tables: Tables) -> Select
     return None
 
 
-def _ranked(problem: GemmProblem, device: Device) -> list[Config]:
+def _ranked(problem: Problem, device: Device) -> list[Config]:
     ranking = GPUS[device.arch].rank(problem, device)
     if not ranking:
         raise ArgumentError(
@@ -103,7 +108,7 @@ def _ranked(problem: GemmProblem, device: Device) -> list[Config]:
     return [config for config, _ in ranking]
 
 
-def _forced(problem: GemmProblem, device: Device, kernel: str, splits: int | None) -> Config:
+def _forced(problem: Problem, device: Device, kernel: str, splits: int | None) -> Config:
     gpu = GPUS[device.arch]
     _, name = gpu.resolve(kernel)
     if splits is None:
@@ -117,7 +122,7 @@ def _forced(problem: GemmProblem, device: Device, kernel: str, splits: int | Non
     return config
 
 
-def _with_splits(problem: GemmProblem, device: Device, splits: int) -> Config:
+def _with_splits(problem: Problem, device: Device, splits: int) -> Config:
     gpu = GPUS[device.arch]
     configs = dict.fromkeys(Config(config.kernel, splits) for config in _ranked(problem, device))
     for config in sorted(configs, key=lambda config: gpu.family(config).bf16_splits):
@@ -128,5 +133,5 @@ def _with_splits(problem: GemmProblem, device: Device, splits: int) -> Config:
     )
 
 
-def _shape(problem: GemmProblem) -> str:
+def _shape(problem: Problem) -> str:
     return f"M={problem.m}, N={problem.n}, K={problem.k}"

@@ -2,6 +2,7 @@
 
 import math
 import reprlib
+from collections.abc import Mapping
 from numbers import Real
 from typing import NamedTuple, NoReturn
 
@@ -51,6 +52,11 @@ class Tensors(NamedTuple):
     bias: torch.Tensor | None
     out: torch.Tensor | None
 
+    def named(self, options: Options) -> dict[str, torch.Tensor | None]:
+        """By the names that the caller knows."""
+        pairs = zip((*options.names, "bias", "out"), self, strict=True)
+        return {name: tensor for name, tensor in pairs if tensor is not None}
+
 
 def required_rows(options: Options) -> tuple[rows.Spacing, ...]:
     """What kernels require of each of the Tensors."""
@@ -63,16 +69,16 @@ def gemm_problem(tensors: Tensors, options: Options) -> GemmProblem:
     """Check a call. An operand that has to be copied gets its copy's stride; m or n may be 0."""
     a, a_scale, b, b_scale, bias, out = tensors
     a_name, a_scale_name, b_name, b_scale_name = options.names
-    _refuse_jit_trace()
+    refuse_jit_trace()
     _check_options(options)
     check_tensor(a_name, a, FLOAT_DTYPES if a_scale is None else PACKED_DTYPES)
-    _check_tensor(b_name, b, PACKED_DTYPES, a.device)
+    check_beside(b_name, b, PACKED_DTYPES, a.device)
     if out is not None:
-        _check_tensor("out", out, FLOAT_DTYPES, a.device)
+        check_beside("out", out, FLOAT_DTYPES, a.device)
 
-    m, k = _rows_and_k(a_name, a, values_per_element=2 if a_scale is not None else 1)
+    m, k = rows_and_k(a_name, a, values_per_element=2 if a_scale is not None else 1)
     if b.dim() != 2 or b.shape[1] * 2 != k:
-        _bad_shape(b_name, b, f"{a_name} has K = {k}, so it must be [N, {k // 2}]")
+        bad_shape(b_name, b, f"{a_name} has K = {k}, so it must be [N, {k // 2}]")
     n = _width(b, out, options)
     _check_scales(b_scale_name, b_scale, a.device, n, k, options.scales_shuffled)
     if options.scales_shuffled and len(b_scale) > shuffled_scale_shape(max(len(b), 1), 1)[0]:
@@ -90,10 +96,10 @@ def gemm_problem(tensors: Tensors, options: Options) -> GemmProblem:
         _check_bias(bias, a, n)
     out_dtype = FLOATS[options.out_dtype or (torch.bfloat16 if out is None else out.dtype)]
     if out is not None:
-        _check_out(out, (*a.shape[:-1], n), TORCH_DTYPES[out_dtype])
+        check_out(out, (*a.shape[:-1], n), TORCH_DTYPES[out_dtype])
 
     a_stride, a_scale_stride, b_stride, b_scale_stride, bias_stride, out_stride = (
-        _stride(tensor, required)
+        stride_of(tensor, required)
         for tensor, required in zip(tensors, required_rows(options), strict=True)
     )
     epilogue = Epilogue(float(options.alpha))
@@ -117,22 +123,21 @@ def gemm_problem(tensors: Tensors, options: Options) -> GemmProblem:
 
 
 def quantize_problem(x: torch.Tensor, shuffle: bool, rounding: Rounding) -> QuantizeProblem:
-    _refuse_jit_trace()
+    refuse_jit_trace()
     check_rounding(rounding)
     check_flag("shuffle", shuffle)
     check_tensor("x", x, FLOAT_DTYPES)
-    m, k = _rows_and_k("x", x, values_per_element=1)
-    a = Operand(FLOATS[x.dtype], m, k, _stride(x, rows.ALIGNED))
+    m, k = rows_and_k("x", x, values_per_element=1)
+    a = Operand(FLOATS[x.dtype], m, k, stride_of(x, rows.ALIGNED))
     return QuantizeProblem(a, range(m, m + 1), bool(shuffle), rounding)
 
 
-def check_memory(tensors: Tensors, options: Options) -> None:
+def check_memory(tensors: Mapping[str, torch.Tensor | None]) -> None:
     """Check what the cache key does not cover: that memory exists, and `out` has its own."""
-    names = *options.names, "bias", "out"
-    present = [(name, t) for name, t in zip(names, tensors, strict=True) if t is not None]
+    present = [(name, tensor) for name, tensor in tensors.items() if tensor is not None]
     for name, tensor in present:
         check_has_memory(name, tensor)
-    if (out := tensors.out) is None or out.numel() == 0:
+    if (out := tensors.get("out")) is None or out.numel() == 0:
         return
     start, end = out.data_ptr(), out.data_ptr() + rows.span(out)
     for name, tensor in present[:-1]:
@@ -150,7 +155,7 @@ def check_has_memory(name: str, tensor: torch.Tensor) -> None:
         raise ArgumentError(f"{name} is a {kind} with no memory; pass a plain tensor with data")
 
 
-def _refuse_jit_trace() -> None:
+def refuse_jit_trace() -> None:
     """Its sizes are tensors, so a traced call is always a cache miss."""
     if torch.jit.is_tracing():  # type: ignore[attr-defined, no-untyped-call]
         raise ArgumentError("torch.jit.trace cannot record f4gemm; use torch.compile or export")
@@ -173,7 +178,7 @@ def _check_options(options: Options) -> None:
             raise ArgumentError(f"{name} is {seen}; pass a Python number, finite in float32")
 
 
-def _check_tensor(
+def check_beside(
     name: str, tensor: torch.Tensor, dtypes: tuple[torch.dtype, ...], device: torch.device
 ) -> None:
     if check_tensor(name, tensor, dtypes).device != device:
@@ -182,12 +187,12 @@ def _check_tensor(
         )
 
 
-def _rows_and_k(name: str, a: torch.Tensor, values_per_element: int) -> tuple[int, int]:
+def rows_and_k(name: str, a: torch.Tensor, values_per_element: int) -> tuple[int, int]:
     m, k = math.prod(a.shape[:-1]), a.shape[-1] * values_per_element
     if k == 0 or k % BLOCK:
-        _bad_shape(name, a, f"K = {k} must be a positive multiple of {BLOCK}: pad it with zeros")
+        bad_shape(name, a, f"K = {k} must be a positive multiple of {BLOCK}: pad it with zeros")
     if m > MAX_M or k > MAX_K:
-        _bad_shape(name, a, f"the limits are M = {MAX_M:,} rows and K = {MAX_K:,}")
+        bad_shape(name, a, f"the limits are M = {MAX_M:,} rows and K = {MAX_K:,}")
     return m, k
 
 
@@ -195,9 +200,9 @@ def _width(b: torch.Tensor, out: torch.Tensor | None, options: Options) -> int:
     """N. Shuffled weights come in groups of 16 rows, so the true width may be a little less."""
     name, held = options.names[2], b.shape[0]
     if held > MAX_N:
-        _bad_shape(name, b, f"the limit is N = {MAX_N:,} rows")
+        bad_shape(name, b, f"the limit is N = {MAX_N:,} rows")
     if options.b_shuffled and held % 16:
-        _bad_shape(name, b, "shuffled weights have a multiple of 16 rows: use shuffle_weight")
+        bad_shape(name, b, "shuffled weights have a multiple of 16 rows: use shuffle_weight")
     if options.n is not None:
         if not 0 <= options.n <= held:
             raise ArgumentError(f"n is {options.n}, but {name} has only {held} rows")
@@ -210,32 +215,32 @@ def _width(b: torch.Tensor, out: torch.Tensor | None, options: Options) -> int:
 def _check_scales(
     name: str, scales: torch.Tensor, device: torch.device, count: int, k: int, shuffled: bool
 ) -> None:
-    _check_tensor(name, scales, SCALE_DTYPES, device)
+    check_beside(name, scales, SCALE_DTYPES, device)
     columns = shuffled_scale_shape(count, k // BLOCK)[1] if shuffled else k // BLOCK
     held = math.prod(scales.shape[:-1])
     if shuffled and (scales.shape[1:] != (columns,) or held < round_up(count, 32)):
-        _bad_shape(
+        bad_shape(
             name,
             scales,
             f"shuffled scales for {count} rows and K = {k} are [{round_up(count, 32)} or more, "
             f"{columns}]: use shuffle_scales, or quantize(shuffle=True)",
         )
     if not shuffled and (scales.shape[-1] != columns or held < count):
-        _bad_shape(name, scales, f"scales for {count} rows and K = {k} are [{count}, {columns}]")
+        bad_shape(name, scales, f"scales for {count} rows and K = {k} are [{count}, {columns}]")
 
 
 def _check_bias(bias: torch.Tensor, a: torch.Tensor, n: int) -> None:
-    _check_tensor("bias", bias, FLOAT_DTYPES, a.device)
+    check_beside("bias", bias, FLOAT_DTYPES, a.device)
     full = (*a.shape[:-1], n)
     flat = (math.prod(a.shape[:-1]), n)
     one_row = (1,) * (bias.dim() - 1) + (n,)
     if bias.shape not in (one_row, flat, full):
-        _bad_shape("bias", bias, f"it must be [{n}] or {list(full)}")
+        bad_shape("bias", bias, f"it must be [{n}] or {list(full)}")
 
 
-def _check_out(out: torch.Tensor, shape: tuple[int, ...], dtype: torch.dtype) -> None:
+def check_out(out: torch.Tensor, shape: tuple[int, ...], dtype: torch.dtype) -> None:
     if out.shape != shape:
-        _bad_shape("out", out, f"it must be {list(shape)}")
+        bad_shape("out", out, f"it must be {list(shape)}")
     if out.dtype != dtype:
         raise ArgumentError(f"out has dtype {out.dtype}; pass {dtype}")
     reach = 1
@@ -248,11 +253,11 @@ def _check_out(out: torch.Tensor, shape: tuple[int, ...], dtype: torch.dtype) ->
         reach += (size - 1) * step
 
 
-def _stride(tensor: torch.Tensor | None, required: rows.Spacing) -> int:
+def stride_of(tensor: torch.Tensor | None, required: rows.Spacing) -> int:
     if tensor is None:
         return 0
     return rows.usable_stride(tensor, required) or rows.copied_stride(tensor, required)
 
 
-def _bad_shape(name: str, tensor: torch.Tensor, advice: str) -> NoReturn:
+def bad_shape(name: str, tensor: torch.Tensor, advice: str) -> NoReturn:
     raise ArgumentError(f"{name} has shape {list(tensor.shape)}; {advice}")

@@ -2,13 +2,14 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from typing import Any
 
 from f4gemm._errors import ArgumentError
 from f4gemm.plan.builder import PlanBuilder
 from f4gemm.plan.config import Config, Device
-from f4gemm.plan.family import Family, Ranking
+from f4gemm.plan.family import Family, Problem, Ranking
 from f4gemm.plan.launches import Plan
-from f4gemm.plan.problems import GemmProblem, QuantizeProblem
+from f4gemm.plan.problems import QuantizeProblem
 
 
 @dataclass(frozen=True)
@@ -17,7 +18,7 @@ class Gpu:
     title: str
     backend: str
     compute_units: int  # what planning assumes when there is no GPU
-    families: tuple[Family, ...]
+    families: tuple[Family[Any], ...]
     naming: str  # advice for a caller whose kernel name no family knows
     quantizer: Callable[[PlanBuilder, QuantizeProblem], str]  # adds launches; returns their name
     emulated: bool = False  # its kernels are code objects, which the emulator runs
@@ -27,23 +28,25 @@ class Gpu:
     def device(self) -> Device:
         return Device(self.arch, self.compute_units)
 
-    def resolve(self, name: str) -> tuple[Family, str]:
+    def resolve(self, name: str) -> tuple[Family[Any], str]:
         """A kernel's family and short name."""
         for family in self.families:
             if short := family.resolve(name):
                 return family, short
         raise ArgumentError(f"kernel={name!r} {self.naming}")
 
-    def family(self, config: Config) -> Family:
+    def family(self, config: Config) -> Family[Any]:
         return self.resolve(config.kernel)[0]
 
-    def unsupported(self, problem: GemmProblem, config: Config, device: Device) -> str | None:
+    def unsupported(self, problem: Problem, config: Config, device: Device) -> str | None:
         family = self.family(config)
+        if problem.op not in family.ops:
+            return f"it runs only {' and '.join(family.ops)}, not {problem.op}"
         if problem.precision not in family.precisions:
             return f"it runs only {' and '.join(family.precisions)}, not {problem.precision}"
         return family.unsupported(problem, config, device)
 
-    def rank(self, problem: GemmProblem, device: Device) -> Ranking:
+    def rank(self, problem: Problem, device: Device) -> Ranking:
         """Best first."""
         entries = [
             (family.tier(problem), us, config)
@@ -52,14 +55,14 @@ class Gpu:
         ]
         return [(config, us) for _, us, config in sorted(entries, key=lambda entry: entry[:2])]
 
-    def candidates(self, problem: GemmProblem, device: Device) -> list[Config]:
+    def candidates(self, problem: Problem, device: Device) -> list[Config]:
         """In the cost models' order, with those that no model ranks last."""
         places = {config: place for place, (config, _) in enumerate(self.rank(problem, device))}
         families = self._families_for(problem)
         configs = [config for family in families for config in family.candidates(problem, device)]
         return sorted(configs, key=lambda config: places.get(config, len(places)))
 
-    def build(self, problem: GemmProblem, config: Config, device: Device) -> Plan:
+    def build(self, problem: Problem, config: Config, device: Device) -> Plan:
         plan = PlanBuilder(problem.batch, problem.buffers())
         splits = self.family(config).plan(plan, problem, config, device)
         return plan.finish(config._replace(splits=splits))
@@ -68,5 +71,9 @@ class Gpu:
         plan = PlanBuilder(problem.batch, problem.buffers())
         return plan.finish(Config(self.quantizer(plan, problem)))
 
-    def _families_for(self, problem: GemmProblem) -> list[Family]:
-        return [family for family in self.families if problem.precision in family.precisions]
+    def _families_for(self, problem: Problem) -> list[Family[Any]]:
+        return [
+            family
+            for family in self.families
+            if problem.op in family.ops and problem.precision in family.precisions
+        ]

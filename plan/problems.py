@@ -15,9 +15,10 @@ from f4gemm.quant.constants import (
     shuffled_scale_shape,
 )
 
-Format = Literal["bf16", "fp16", "fp32", "fp4", "e8m0"]
+Format = Literal["bf16", "fp16", "fp32", "fp4", "e8m0", "i32", "i64"]
 
 BITS: dict[Format, int] = {"bf16": 16, "fp16": 16, "fp32": 32, "fp4": 4, "e8m0": 8}
+BITS |= {"i32": 32, "i64": 64}
 
 ALIGNMENT = 16
 
@@ -48,6 +49,11 @@ class Operand(NamedTuple):
     @property
     def row_bytes(self) -> int:
         return self.columns * BITS[self.format] // 8
+
+    @property
+    def nbytes(self) -> int:
+        """From its first byte to its last."""
+        return self.buffer(per_token=True).size(self.rows)
 
     def buffer(self, *, per_token: bool, writable: bool = False) -> Buffer:
         """With `per_token` it has as many rows as a call's M."""

@@ -3,6 +3,7 @@
 import torch
 
 from f4gemm._errors import ArgumentError
+from f4gemm.quant.activations import Gating
 from f4gemm.quant.checks import check_floats, packed_bytes, scale_bytes
 from f4gemm.quant.constants import Precision, Rounding, check_precision
 from f4gemm.quant.format import dequantize, dequantize_mxfp8, quantize, quantize_mxfp8
@@ -59,6 +60,20 @@ def matmul(
     if bias is not None and beta != 0:
         result.add_(bias.detach(), alpha=beta)
     return result.to(dtype)
+
+
+def gated(gate: torch.Tensor, up: torch.Tensor, gating: Gating) -> torch.Tensor:
+    """An expert's activation, in the dtype of its inputs."""
+    name, first, second, limit = gating
+    gate, up = gate.clamp(max=limit), up.clamp(-limit, limit)
+    if name == "gelu_tanh":
+        return torch.nn.functional.gelu(gate, approximate="tanh") * up
+    if name == "swiglu_oai":
+        return gate * torch.sigmoid(first * gate) * (up + second)
+    if name == "situ":
+        bounded_gate, bounded_up = first * (gate / first).tanh(), second * (up / second).tanh()
+        return bounded_gate * torch.sigmoid(gate) * bounded_up
+    return torch.nn.functional.silu(gate) * up
 
 
 def gemm(

@@ -10,6 +10,7 @@ if TYPE_CHECKING:
     from f4gemm.launcher.api import gemm_a4w4, gemm_a4w4_asm, quant_gemm, quantize
     from f4gemm.launcher.backends import use_backend
     from f4gemm.launcher.explanation import explain
+    from f4gemm.quant.activations import Activation
     from f4gemm.quant.format import dequantize
     from f4gemm.quant.layouts import (
         shuffle_scales,
@@ -19,12 +20,14 @@ if TYPE_CHECKING:
     )
     from f4gemm.serving.checkpoint import load_checkpoint, save_checkpoint
     from f4gemm.serving.convert import quantize_model
+    from f4gemm.serving.grouped import grouped_linear
     from f4gemm.serving.layer_call import linear
     from f4gemm.serving.linear import Linear
     from f4gemm.serving.warmup import warmup
     from f4gemm.serving.weights import PackedWeight, pack
 
 __all__ = [
+    "Activation",
     "ArgumentError",
     "Error",
     "F4gemmWarning",
@@ -37,6 +40,7 @@ __all__ = [
     "explain",
     "gemm_a4w4",
     "gemm_a4w4_asm",
+    "grouped_linear",
     "linear",
     "load_checkpoint",
     "pack",
@@ -54,12 +58,14 @@ __all__ = [
 
 # Imported on first use, so that the CLI, the tables and the emulator start without torch.
 _MODULE_OF = {
+    "Activation": "quant.activations",
     "Linear": "serving.linear",
     "PackedWeight": "serving.weights",
     "dequantize": "quant.format",
     "explain": "launcher.explanation",
     "gemm_a4w4": "launcher.api",
     "gemm_a4w4_asm": "launcher.api",
+    "grouped_linear": "serving.grouped",
     "linear": "serving.layer_call",
     "load_checkpoint": "serving.checkpoint",
     "pack": "serving.weights",

@@ -31,6 +31,8 @@ FUNCTIONS = {
         "(in_features, out_features, bias=True, device=None, dtype=None, *, precision='w4a4', "
         "rounding='even', batch_invariant=False)"
     ),
+    "grouped_linear": "(a, w, offsets, bias=None, *, precision='w4a4', out=None)",
+    "Activation": "(name, alpha=None, beta=None, linear_beta=None)",
     "pack": "(weight, *, rounding='even')",
     "linear": "(a, w, bias=None, *, precision='w4a4', out=None, rounding='even', kernel=None)",
     "quantize_model": "(model, exclude=None, *, rounding='even', batch_invariant=False)",
