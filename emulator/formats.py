@@ -1,4 +1,4 @@
-"""Number formats that numpy lacks: bf16, e2m1 and e8m0."""
+"""Number formats that numpy lacks: bf16, e4m3, e2m1 and e8m0."""
 
 from typing import Any
 
@@ -7,19 +7,37 @@ from numpy.typing import NDArray
 
 Array = NDArray[Any]
 
-_MAGNITUDES = np.array([0, 0.5, 1, 1.5, 2, 3, 4, 6])
-FP4_VALUES: Array = np.concatenate([_MAGNITUDES, -_MAGNITUDES])
+
+def _magnitudes(count: int, mantissa_bits: int, bias: int) -> Array:
+    exponent, mantissa = np.divmod(np.arange(count), 1 << mantissa_bits)
+    significand = (exponent > 0) + mantissa / (1 << mantissa_bits)
+    values: Array = np.ldexp(significand, np.maximum(exponent, 1) - bias)
+    return values
+
+
+_FP4, _FP8 = _magnitudes(8, 1, bias=1), _magnitudes(128, 3, bias=7)
+FP4_VALUES: Array = np.concatenate([_FP4, -_FP4])
+FP8_VALUES: Array = np.concatenate([_FP8[:-1], [np.nan], -_FP8[:-1], [np.nan]])
 E8M0_VALUES: Array = np.append(np.ldexp(1.0, np.arange(255) - 127), np.nan)
 
-# A tie goes to the even code, so the midpoints below even codes are moved down by one ulp.
-_MIDPOINTS = (_MAGNITUDES[:-1] + _MAGNITUDES[1:]) / 2
-_MIDPOINTS[1::2] = np.nextafter(_MIDPOINTS[1::2], 0)
+
+def _nearest(magnitudes: Array, values: Array) -> Array:
+    """The nearest code, with its sign. NaN and all that is too large get the last one."""
+    # A tie goes to the even code, so the midpoints below even codes are moved down by one ulp.
+    midpoints = (magnitudes[:-1] + magnitudes[1:]) / 2
+    midpoints[1::2] = np.nextafter(midpoints[1::2], 0)
+    codes: Array = np.searchsorted(midpoints, np.abs(values)) | np.signbit(values) * len(magnitudes)
+    return codes.astype(np.uint32)
 
 
 def to_fp4(values: Array) -> Array:
-    """e2m1 codes: nearest, ties to even, saturating (NaN too), sign kept."""
-    codes: Array = np.searchsorted(_MIDPOINTS, np.abs(values)) | np.signbit(values) * 8
-    return codes.astype(np.uint32)
+    """e2m1 codes, which saturate."""
+    return _nearest(_FP4, values)
+
+
+def to_fp8(values: Array) -> Array:
+    """e4m3 codes. What rounds past 448 becomes NaN, as it does while MODE.FP16_OVFL is clear."""
+    return _nearest(_FP8, values)
 
 
 def to_bf16(values: Array) -> Array:

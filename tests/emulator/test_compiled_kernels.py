@@ -12,6 +12,7 @@ from f4gemm import emulator
 
 from .raw_gemm import dequantize
 
+ml_dtypes = pytest.importorskip("ml_dtypes")
 triton = pytest.importorskip("triton")
 tl = pytest.importorskip("triton.language")
 pytest.importorskip("rocm.llvm")
@@ -22,6 +23,7 @@ def run(kernel, arrays, **options):
     from triton.compiler import ASTSource
 
     types = {"int32": "*i32", "int64": "*i64", "float32": "*fp32", "uint8": "*u8"}
+    types["bfloat16"] = "*bf16"
     signature = {n: types[a.dtype.name] for n, a in zip(kernel.arg_names, arrays, strict=True)}
     hints = {(index,): [["tt.divisibility", 16]] for index in range(len(arrays))}
     source = ASTSource(kernel, signature, {}, hints)
@@ -57,13 +59,29 @@ def reduce_and_transpose(x, sums, maxima, transposed):
 
 
 @triton.jit
-def scaled_dot(a, a_scale, b, b_scale, out):
-    rows = tl.arange(0, 64)[:, None]
-    data, scales = rows * 128 + tl.arange(0, 128)[None, :], rows * 8 + tl.arange(0, 8)[None, :]
-    x, x_scale = tl.load(a + data), tl.load(a_scale + scales)
-    y, y_scale = tl.load(b + data), tl.load(b_scale + scales)
-    product = tl.dot_scaled(x, x_scale, "e2m1", y.T, y_scale, "e2m1")
-    tl.store(out + rows * 64 + tl.arange(0, 64)[None, :], product)
+def tile(matrix, COLUMNS: tl.constexpr):
+    """The addresses of 64 rows."""
+    return matrix + tl.arange(0, 64)[:, None] * COLUMNS + tl.arange(0, COLUMNS)[None, :]
+
+
+@triton.jit
+def fp4_dot(a, a_scale, b, b_scale, out):
+    x, x_scale = tl.load(tile(a, 128)), tl.load(tile(a_scale, 8))
+    y, y_scale = tl.load(tile(b, 128)), tl.load(tile(b_scale, 8))
+    tl.store(tile(out, 64), tl.dot_scaled(x, x_scale, "e2m1", y.T, y_scale, "e2m1"))
+
+
+@triton.jit
+def fp8_dot(a, a_scale, b, b_scale, out):
+    x, x_scale = tl.load(tile(a, 256)), tl.load(tile(a_scale, 8))
+    y, y_scale = tl.load(tile(b, 128)), tl.load(tile(b_scale, 8))
+    tl.store(tile(out, 64), tl.dot_scaled(x, x_scale, "e4m3", y.T, y_scale, "e2m1"))
+
+
+@triton.jit
+def bf16_dot(a, b, b_scale, out):
+    x, y, y_scale = tl.load(tile(a, 256)), tl.load(tile(b, 128)), tl.load(tile(b_scale, 8))
+    tl.store(tile(out, 64), tl.dot_scaled(x, None, "bf16", y.T, y_scale, "e2m1", fast_math=True))
 
 
 @pytest.mark.parametrize("dtype", [np.int32, np.int64])
@@ -85,14 +103,36 @@ def test_reductions_and_transpose():
 
 
 @pytest.mark.parametrize("side", [16, 32])
-def test_scaled_matrix_product(side):
+@pytest.mark.parametrize("a_format", ["fp4", "fp8", "bf16"])
+def test_a_product_with_fp4_weights(a_format, side):
+    """With two formats in one product, each operand's layout must be right on its own.
+
+    The values are close enough for every sum to be exact.
+    """
     rng = np.random.default_rng(0)
-    a, b = rng.integers(0, 256, (2, 64, 128), np.uint8)
+    codes, b = rng.integers(0, 256, (2, 64, 128), np.uint8)
     a_scale, b_scale = rng.integers(126, 129, (2, 64, 8), np.uint8)
-    a_scale[3, 5] = 255
+    b_scale[3, 5] = 255
+    a = rng.integers(-15, 16, (64, 256)).astype(np.float64)
+    scaled = f"v_mfma_scale_f32_{side}x{side}"
+    kernel, operands, values, opcodes = {
+        "fp4": (fp4_dot, [codes, a_scale], dequantize(codes, a_scale), [scaled]),
+        "fp8": (
+            fp8_dot,
+            [a.astype(ml_dtypes.float8_e4m3fn).view(np.uint8), a_scale],
+            a * 2.0 ** (a_scale.repeat(32, axis=1) - 127.0),
+            [scaled],
+        ),
+        "bf16": (
+            bf16_dot,
+            [a.astype(ml_dtypes.bfloat16)],
+            a,
+            [f"v_mfma_f32_{side}x{side}x{512 // side}_bf16", "v_cvt_scalef32_pk_bf16_fp4"],
+        ),
+    }[a_format]
     out = np.zeros((64, 64), np.float32)
-    assembly = run(scaled_dot, [a, a_scale, b, b_scale, out], matrix_instr_nonkdim=side)
-    assert f"v_mfma_scale_f32_{side}x{side}" in assembly
-    expected = dequantize(a, a_scale) @ dequantize(b, b_scale).T
-    expected[3] = np.nan
+    assembly = run(kernel, [*operands, b, b_scale, out], matrix_instr_nonkdim=side)
+    assert all(opcode in assembly for opcode in opcodes)
+    expected = values @ dequantize(b, b_scale).T
+    expected[:, 3] = np.nan
     np.testing.assert_array_equal(out, expected)

@@ -41,7 +41,7 @@ def run(code, **options):
             "s_mov_b32 s22, s20",
             "reads s20 before",
         ),
-        ("v_mfma_f32_16x16x128_f8f6f4 a[0:3], v[0:7], v[0:7], 0", "other than fp4"),
+        ("v_mfma_f32_16x16x128_f8f6f4 a[0:3], v[0:7], v[0:7], 0 cbsz:1", "other than e2m1"),
     ],
 )
 def test_fault_names_the_instruction(code, message):

@@ -87,18 +87,38 @@ def test_bf16_rounding_around_every_tie(low_bits):
     np.testing.assert_array_equal(results, np.stack([expected, -expected], axis=1))
 
 
-@pytest.mark.parametrize(("byte", "exponent"), [(0, 127), (1, 0), (2, 120), (3, 254)])
+def fp8(values):
+    return values.astype(ml_dtypes.float8_e4m3fn).view(np.uint8).astype(np.uint32)
+
+
+@pytest.mark.parametrize(("part", "exponent"), [(0, 127), (1, 0), (2, 120), (3, 254)])
 @pytest.mark.parametrize("source", ["f32", "bf16", "f16"])
-def test_fp4_conversion_of_every_16_bit_value(source, byte, exponent):
+@pytest.mark.parametrize(("bits", "encode"), [(4, fp4), (8, fp8)])
+def test_narrowing_of_every_16_bit_value(bits, encode, source, part, exponent):
     half_type = np.float16 if source == "f16" else ml_dtypes.bfloat16
     values = ALL_HALVES.astype(np.uint16).view(half_type).astype(np.float32)
     operands = "v10, -v10" if source == "f32" else "v11"
+    place = 2 * bits * part % 32
+    select = f"{part & 1},{part >> 1}" if bits == 4 else "0," * (source == "f32") + str(part & 1)
     code = (
-        f"v_mov_b32 v20, 0x5a5a5a5a; v_cvt_scalef32_pk_fp4_{source} v20, {operands}, v12"
-        f" op_sel:[0,0,{byte & 1},{byte >> 1}]"
+        f"v_mov_b32 v20, 0x5a5a5a5a; v_cvt_scalef32_pk_fp{bits}_{source} v20, {operands}, v12"
+        f" op_sel:[0,0,{select}]"
     )
     scale = np.full(65536, exponent << 23 | 0x654321, np.uint32)  # its mantissa must not matter
     results = lanewise(code, values, ALL_HALVES | (ALL_HALVES ^ 0x8000) << 16, scale)[0]
     scaled = values.astype(np.float64) / 2.0 ** (exponent - 127)
-    expected = (fp4(scaled) | fp4(-scaled) << 4) << 8 * byte | 0x5A5A5A5A & ~(0xFF << 8 * byte)
+    kept = 0x5A5A5A5A & ~((1 << 2 * bits) - 1 << place)
+    expected = (encode(scaled) | encode(-scaled) << bits) << place | kept
     np.testing.assert_array_equal(results[~np.isnan(values)], expected[~np.isnan(values)])
+
+
+@pytest.mark.parametrize("byte", range(4))
+def test_bf16_from_every_fp4_pair_and_scale(byte):
+    scales, pairs = np.divmod(ALL_HALVES, 256)
+    code = f"v_cvt_scalef32_pk_bf16_fp4 v20, v10, v11 op_sel:[{byte & 1},{byte >> 1},0]"
+    words = pairs << 8 * byte | 0x5A5A5A5A & ~(0xFF << 8 * byte)
+    results = lanewise(code, words, scales << 23 | 0x654321)[0].view(ml_dtypes.bfloat16)
+    codes = np.stack([pairs & 15, pairs >> 4], axis=1).astype(np.uint8)
+    factors = scales.astype(np.uint8).view(ml_dtypes.float8_e8m0fnu).astype(np.float32)
+    expected = codes.view(ml_dtypes.float4_e2m1fn).astype(np.float32) * factors[:, None]
+    np.testing.assert_array_equal(results.astype(np.float32), expected.ravel())

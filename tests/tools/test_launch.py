@@ -186,7 +186,7 @@ def test_doctor_catches_a_conversion_that_rounds_ties_wrongly(objects, no_gpu, m
     from f4gemm.emulator import formats
 
     monkeypatch.setattr(search, "aiter_root", lambda: None)
-    monkeypatch.setattr(formats, "_MIDPOINTS", np.array([0.25, 0.75, 1.25, 1.75, 2.5, 3.5, 5]))
+    monkeypatch.setattr(formats, "_FP4", formats._FP4 * (1 + 2**-40))  # every tie goes down
     ran = f4gemm("doctor")
     assert ran.status == 1
     assert "FAIL  quantizer" in ran.out
