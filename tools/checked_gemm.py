@@ -12,7 +12,6 @@ from f4gemm.launcher.options import Options
 from f4gemm.launcher.preview import preview
 from f4gemm.launcher.select import Planned
 from f4gemm.quant import reference
-from f4gemm.quant.format import quantize
 from f4gemm.quant.layouts import shuffle_scales, shuffle_weight
 
 _ULP = 2.0**-7  # of bf16: twice what rounding may cost
@@ -103,8 +102,10 @@ def compare(out: Tensor, exact: Tensor, partial_sums: int = 0, outside: bool = F
 
 def _exact(inputs: Inputs, options: Options) -> Tensor:
     a, a_scale, b, b_scale = inputs
-    packed, scales = quantize(a, options.rounding) if a_scale is None else (a, a_scale)
-    return reference.gemm(packed, scales, b, b_scale, dtype=torch.float64)
+    if a_scale is not None:
+        return reference.gemm(a, a_scale, b, b_scale, dtype=torch.float64)
+    values = reference.activations(a, options.precision, options.rounding, torch.float64)
+    return reference.matmul(values, b, b_scale, dtype=torch.float64)
 
 
 def slices_of_k(planned: Planned) -> int:

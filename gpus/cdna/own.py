@@ -4,31 +4,32 @@ from collections.abc import Iterator
 from functools import lru_cache
 
 from f4gemm.gpus.cdna import own_model, own_plan
-from f4gemm.gpus.cdna.source.geometry import FUSED_DTYPES, GEMM_KERNELS, GemmKernel
+from f4gemm.gpus.cdna.source.geometry import ACTIVATION_BITS, GEMM_KERNELS, GEMM_SPECS, GemmSpec
 from f4gemm.hsaco.manifest import built_objects
 from f4gemm.plan.builder import PlanBuilder
 from f4gemm.plan.config import Config, Device, Op
 from f4gemm.plan.family import Family, Ranking, SelfTest
-from f4gemm.plan.problems import GemmProblem
-from f4gemm.quant.constants import SCALE_TILE_ROWS, ceil_div
+from f4gemm.plan.problems import GemmProblem, Operand
+from f4gemm.quant.constants import PRECISIONS, SCALE_TILE_ROWS, Precision, ceil_div
 
 SHORT_NAMES = {
-    spelling: kernel.name
-    for kernel in GEMM_KERNELS.values()
-    for name in map(kernel.object_name, FUSED_DTYPES)
+    spelling: spec.kernel
+    for name, spec in GEMM_SPECS.items()
     for spelling in (name, f"f4gemm_{name}", f"f4gemm_{name}.co")
 }
+_PRECISIONS = {bits: precision for precision, bits in ACTIVATION_BITS.items()}
 _MAX_SPLITS = 32  # that are worth trying; any count runs
 _DECODE_M = 32
 _INVARIANT_M = 16
+_SAMPLE = ("fused_16x32", "tiled_64x128")  # at each precision
 
 
 class OwnFamily(Family):
+    precisions = PRECISIONS
+
     def listing(self) -> Iterator[dict[str, object]]:
         for name, obj in built_objects().items():
-            role = "support kernel"
-            if name in SHORT_NAMES:
-                role = "quantize and GEMM" if GEMM_KERNELS[SHORT_NAMES[name]].fused else "GEMM"
+            role = _role(GEMM_SPECS[name]) if name in GEMM_SPECS else "support kernel"
             place = {"symbol": obj.symbol, "path": obj.path}
             yield {"name": name, "status": "built in", "notes": role, **place}
 
@@ -36,18 +37,32 @@ class OwnFamily(Family):
         return SHORT_NAMES.get(name)
 
     def unsupported(self, problem: GemmProblem, config: Config, device: Device) -> str | None:
-        if problem.batch_invariant:
-            fixed = _invariant_splits(problem.n, problem.k, device)
+        specs = GEMM_KERNELS[config.kernel]
+        if (precision := _PRECISIONS[specs[0].bits]) != problem.precision:
+            return f"it runs only {precision}, not {problem.precision}"
+        spec = _object_for(problem, config.kernel)
+        if spec is None:
+            formats = " or ".join(each.a_format for each in specs)
+            return f"it reads {formats} A, and this A is {problem.a.format}"
+        if problem.batch_invariant and not spec.tiled:
+            fixed = _invariant_splits(problem.n, problem.k, problem.precision, device)
             if min(config.splits, own_plan.steps(problem.k)) != fixed:
                 return f"batch-invariant mode splits this K {fixed} ways, not {config.splits}"
-        return _cannot_read(problem, GEMM_KERNELS[config.kernel])
+        return _cannot_run(problem, spec)
 
     def rank(self, problem: GemmProblem, device: Device) -> Ranking:
-        return [] if _left_to_aiter(problem) else _estimates(problem, device)
+        if _left_to_aiter(problem):
+            return []
+        return [entry for entry in _estimates(problem, device) if _by_default(entry[0].kernel)]
+
+    def candidates(self, problem: GemmProblem, device: Device) -> list[Config]:
+        return [] if _left_to_aiter(problem) else [each for each, _ in _estimates(problem, device)]
 
     def plan(self, plan: PlanBuilder, problem: GemmProblem, config: Config, device: Device) -> int:
         splits = min(config.splits, own_plan.steps(problem.k))
-        own_plan.add_launches(plan, problem, GEMM_KERNELS[config.kernel], splits)
+        spec = _object_for(problem, config.kernel)
+        assert spec, "`unsupported` is asked first"
+        own_plan.add_launches(plan, problem, spec, splits)
         return splits
 
     def tier(self, problem: GemmProblem) -> int:
@@ -61,8 +76,16 @@ class OwnFamily(Family):
         return "all launches, from a model that no measurement has calibrated"
 
     def self_tests(self, every_kernel: bool) -> Iterator[SelfTest]:
-        for name in list(GEMM_KERNELS)[: None if every_kernel else 1]:
-            yield SelfTest(Config(name, 3), (19, 144, 1824))
+        """Ragged in M, N and K, with more than one tile each way."""
+        for name, (spec, *_) in GEMM_KERNELS.items():
+            if every_kernel or name.startswith(_SAMPLE):
+                shape = spec.rows + 3, max(spec.columns + 16, 144), 1824
+                yield SelfTest(Config(name, 1 if spec.tiled else 3), shape, _PRECISIONS[spec.bits])
+
+
+def _role(spec: GemmSpec) -> str:
+    role = "GEMM" if spec.a_scaled or spec.bits == 16 else "quantize and GEMM"
+    return role if spec.bits == 4 else f"{role}, {_PRECISIONS[spec.bits]}"
 
 
 def timing_applies(problem: GemmProblem, timed: Op) -> bool:
@@ -78,26 +101,46 @@ def _left_to_aiter(problem: GemmProblem) -> bool:
     return problem.aiter_only and problem.precision == "w4a4"  # aiter's objects run no other
 
 
+def _by_default(kernel: str) -> bool:
+    """Tiled kernels add in another order, so at W4A4 they would change a released call's bits."""
+    spec = GEMM_KERNELS[kernel][0]
+    return not (spec.tiled and spec.bits == 4)
+
+
 def _estimates(problem: GemmProblem, device: Device) -> Ranking:
-    units = device.compute_units
+    objects = (_object_for(problem, kernel) for kernel in GEMM_KERNELS)
+    specs = [spec for spec in objects if spec and _cannot_run(problem, spec) is None]
+    tallest, units = max((spec.rows for spec in specs), default=0), device.compute_units
     return [
-        (Config(kernel.name, splits), own_model.estimate(problem, kernel, splits, units))
-        for kernel in GEMM_KERNELS.values()
-        if _suits_m(kernel, problem.m) and _cannot_read(problem, kernel) is None
-        for splits in _useful_splits(problem, kernel, device)
+        (Config(spec.kernel, splits), own_model.estimate(problem, spec, splits, units))
+        for spec in specs
+        if _suits_m(spec.rows, problem.m, tallest)
+        for splits in _useful_splits(problem, spec, device)
     ]
 
 
-def _cannot_read(problem: GemmProblem, kernel: GemmKernel) -> str | None:
-    if kernel.fused and problem.a.format not in FUSED_DTYPES:
-        return f"it quantizes bf16 or fp16 A, and this A is {problem.a.format}"
-    rows, columns = kernel.tile
-    in_place = kernel.fused or problem.a_scale  # otherwise the quantizer reads A, at any stride
+def _object_for(problem: GemmProblem, kernel: str) -> GemmSpec | None:
+    """The kernel's object that reads A as it is, or else as the precision converts it."""
+    bits, given = ACTIVATION_BITS[problem.precision], problem.a.format
+    specs = {spec.a_format: spec for spec in GEMM_KERNELS[kernel] if spec.bits == bits}
+    if given in specs or problem.a_scale:
+        return specs.get(given)
+    if bits == 16:
+        return specs.get("bf16") if given == "fp32" else None
+    return specs.get(f"fp{bits}")
+
+
+def _cannot_run(problem: GemmProblem, spec: GemmSpec) -> str | None:
+    if problem.batch_invariant and spec.tiled:
+        return "it adds in another order than the kernels of batch-invariant mode"
+    rows, columns = spec.rows, spec.columns
+    sums = Operand("fp32", rows, problem.n, own_plan.sums_stride(problem, spec))
     tiles = (
         ("B", columns, problem.b),
         ("B's scales", columns, problem.b_scale),
         ("A's scales", max(rows, SCALE_TILE_ROWS), problem.a_scale),
-        ("A", rows, problem.a if in_place else None),
+        ("A", rows, None if own_plan.converts_a(problem, spec) else problem.a),
+        ("float32 sums", rows, sums),
     )
     for name, height, operand in tiles:
         if operand and not own_plan.addressable(height, operand.stride, operand.row_bytes):
@@ -106,24 +149,23 @@ def _cannot_read(problem: GemmProblem, kernel: GemmKernel) -> str | None:
     return None
 
 
-def _suits_m(kernel: GemmKernel, m: int) -> bool:
+def _suits_m(rows: int, m: int, tallest: int) -> bool:
     """Leaves out tiles that are more than half empty, and those that reread B many times over."""
-    rows = kernel.tile.rows
-    return (rows == 16 or m > rows // 2) and (rows == 64 or m <= 16 * rows)
+    return (rows == 16 or m > rows // 2) and (rows >= min(tallest, 64) or m <= 16 * rows)
 
 
-def _useful_splits(problem: GemmProblem, kernel: GemmKernel, device: Device) -> list[int]:
+def _useful_splits(problem: GemmProblem, spec: GemmSpec, device: Device) -> list[int]:
     """The fewest splits that reach each depth, until the GPU is full."""
     if problem.batch_invariant:
-        return [_invariant_splits(problem.n, problem.k, device)]
+        return [_invariant_splits(problem.n, problem.k, problem.precision, device)]
     steps = own_plan.steps(problem.k)
-    tiles = ceil_div(problem.m, kernel.tile.rows) * ceil_div(problem.n, kernel.tile.columns)
+    tiles = ceil_div(problem.m, spec.rows) * ceil_div(problem.n, spec.columns)
     most = min(steps, _MAX_SPLITS, ceil_div(2 * device.compute_units, tiles))
     return sorted({ceil_div(steps, ceil_div(steps, splits)) for splits in range(1, most + 1)})
 
 
 @lru_cache(maxsize=1024)
-def _invariant_splits(n: int, k: int, device: Device) -> int:
-    """Every tile adds in the same order, so a row's bits depend on the split alone."""
-    estimates = _estimates(GemmProblem.dense("quant_gemm", _INVARIANT_M, n, k), device)
+def _invariant_splits(n: int, k: int, precision: Precision, device: Device) -> int:
+    """Untiled kernels all add in the same order, so a row's bits depend on the split alone."""
+    estimates = _estimates(GemmProblem.dense("quant_gemm", _INVARIANT_M, n, k, precision), device)
     return min(estimates, key=lambda entry: entry[1])[0].splits

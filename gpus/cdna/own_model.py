@@ -4,42 +4,59 @@ It is not fitted: these kernels have never been timed on AMD hardware. Its µs r
 against another, and `f4gemm tune` replaces them with measurements.
 """
 
-from f4gemm.gpus.cdna.own_plan import steps, stores_directly
-from f4gemm.gpus.cdna.source.geometry import STEP_BLOCKS, GemmKernel
+from f4gemm.gpus.cdna.own_plan import converts_a, steps, stores_directly
+from f4gemm.gpus.cdna.source.geometry import STEP_BLOCKS, GemmSpec
 from f4gemm.plan.problems import BITS, GemmProblem
 from f4gemm.quant.constants import BLOCK, BLOCK_BYTES, ceil_div
 
 # Assumptions, in µs and bytes per µs.
+_CLOCK = 1 / 2400
 _LAUNCH = 2.0
 _ROUND_TRIP = 1.0  # to memory under load: the time that two steps of a workgroup take at least
 _MEMORY_RATE = 4.8e6  # what the model of aiter's objects finds in AMD's measurements
 _CU_LOAD_RATE = 64 * 2400  # a CU's vector cache fills at 64 bytes a clock
-_QUANTIZE_STEP = 0.1  # 60 vector instructions of 4 clocks for each 16 rows
+_BARRIER = 100 * _CLOCK  # with the first read of LDS after it
+# A wave's time for 16 rows by 128 of K. A vector instruction takes 4 clocks.
+_QUANTIZE = 0.1  # 60 instructions
+_SPLIT_FP16 = 160 * 4 * _CLOCK
+_UNPACK = 16 * 4 * _CLOCK
+_MFMA_PER_BIT = 4 * _CLOCK  # by 16 columns; AMD's ISA guide gives 16, 32 and 4 x 16 clocks
 
 _PACKED_BLOCK_BYTES = BLOCK_BYTES + 1
 
 
-def estimate(problem: GemmProblem, kernel: GemmKernel, splits: int, compute_units: int) -> float:
+def estimate(problem: GemmProblem, spec: GemmSpec, splits: int, compute_units: int) -> float:
     """Modelled µs of all the launches."""
     m, n, blocks = problem.m, problem.n, problem.k // BLOCK
-    rows, columns = kernel.tile
     depth = ceil_div(steps(problem.k), splits)
-    per_cu = ceil_div(ceil_div(m, rows) * ceil_div(n, columns) * splits, compute_units)
+    per_cu = ceil_div(ceil_div(m, spec.rows) * ceil_div(n, spec.columns) * splits, compute_units)
 
-    a_block_bytes = BLOCK * BITS["bf16"] // 8 if kernel.fused else _PACKED_BLOCK_BYTES
-    step_bytes = STEP_BLOCKS * (min(m, rows) * a_block_bytes + columns * _PACKED_BLOCK_BYTES)
-    step = max(step_bytes / _CU_LOAD_RATE, kernel.fused * rows // 16 * _QUANTIZE_STEP)
-    waiting = ceil_div(per_cu, kernel.occupancy) * ceil_div(depth, 2) * _ROUND_TRIP
-    working = per_cu * depth * step
+    round_trips = ceil_div(depth * STEP_BLOCKS, 2 * spec.step_blocks)
+    waiting = ceil_div(per_cu, spec.occupancy) * round_trips * _ROUND_TRIP
+    working = per_cu * depth * _work(spec, m)
     streaming = n * blocks * _PACKED_BLOCK_BYTES / _MEMORY_RATE
     # The three overlap, but not perfectly: the smaller ones still break ties.
     gemm = _LAUNCH + max(waiting, working, streaming) + 0.25 * min(waiting, working)
 
-    if problem.a_scale is None and not kernel.fused:
+    if converts_a(problem, spec):
         gemm += _small_launch(m * problem.a.row_bytes)
-    if not stores_directly(problem, kernel, splits):
+    if not stores_directly(problem, spec, splits):
         gemm += _small_launch(2 * splits * m * n * BITS["fp32"] // 8)
     return gemm
+
+
+def _work(spec: GemmSpec, m: int) -> float:
+    """A workgroup's time for 512 of K: that of its loads, vector or matrix instructions."""
+    down, across = spec.rows // 16, spec.columns // 16
+    a_block_bytes = 4 * spec.a_block_words + spec.a_scaled
+    loaded = STEP_BLOCKS * (min(m, spec.rows) * a_block_bytes + spec.columns * _PACKED_BLOCK_BYTES)
+    if spec.bits == 16:
+        vector = across * _UNPACK + (spec.a_terms - 1) * down * _SPLIT_FP16
+    else:
+        vector = 0 if spec.a_scaled else down * _QUANTIZE
+    matrix = down * across * spec.a_terms * spec.bits * _MFMA_PER_BIT
+    barriers = STEP_BLOCKS // spec.step_blocks if spec.tiled else 0
+    return max(loaded / _CU_LOAD_RATE, vector, matrix) + barriers * _BARRIER
 
 
 def _small_launch(bytes_moved: int) -> float:

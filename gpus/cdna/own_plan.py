@@ -1,17 +1,17 @@
 """The launches of one of our own GEMM kernels.
 
-    quantize, unless the kernel is fused -> GEMM -> reduce, if K is split
+    convert A, unless the kernel reads it as it is -> GEMM -> reduce, if K is split
 
-The kernels take ragged shapes, both layouts and the whole epilogue, so nothing is ever staged.
+The kernels take ragged shapes and both layouts, so B is never staged.
 """
 
 from f4gemm.gpus.cdna import support
-from f4gemm.gpus.cdna.source.geometry import DTYPE_CODES, STEP_BLOCKS, GemmKernel
+from f4gemm.gpus.cdna.source.geometry import DTYPE_CODES, STEP_BLOCKS, STORE_COLUMNS, GemmSpec
 from f4gemm.gpus.cdna.support import Chunk
 from f4gemm.plan.builder import PlanBuilder
-from f4gemm.plan.launches import Args, Launch, Pointer, Rows
-from f4gemm.plan.problems import GemmProblem, Operand
-from f4gemm.quant.constants import BLOCK, ROUNDING_CARRY, SCALE_TILE_ROWS, ceil_div, round_up
+from f4gemm.plan.launches import Args, Launch, M, Pointer, Rows
+from f4gemm.plan.problems import ALIGNMENT, GemmProblem, Operand
+from f4gemm.quant.constants import BLOCK, SCALE_TILE_ROWS, ceil_div, round_up
 
 _MAX_OFFSET = (1 << 31) - 16  # a tile's bytes are addressed from its first, in 31 bits
 _MAX_ROWS = 1 << 19  # in one launch: 16-row tiles must fit a grid's y
@@ -20,7 +20,7 @@ _SUM_BYTES = 4
 
 
 def steps(k: int) -> int:
-    """Loop steps in K, which is also the most splits that can each have work."""
+    """The most splits of K that can each have work."""
     return ceil_div(k, STEP_BLOCKS * BLOCK)
 
 
@@ -28,26 +28,46 @@ def addressable(rows: int, stride: int, row_bytes: int) -> bool:
     return (rows - 1) * stride + row_bytes <= _MAX_OFFSET
 
 
-def stores_directly(problem: GemmProblem, kernel: GemmKernel, splits: int) -> bool:
-    """Whether the GEMM finishes the output itself. `reduce` has no limit on strides."""
-    stride = max(operand.stride for operand in (problem.out, problem.epilogue.bias) if operand)
-    return splits == 1 and addressable(kernel.tile.rows, stride, problem.n * _SUM_BYTES)
+def converts_a(problem: GemmProblem, spec: GemmSpec) -> bool:
+    """Whether A first goes to scratch: quantized, rounded to bf16, or with its rows closer."""
+    a = problem.a
+    return a.format != spec.a_format or (
+        spec.bits == 16 and not addressable(spec.rows, a.stride, a.row_bytes)
+    )
 
 
-def add_launches(plan: PlanBuilder, problem: GemmProblem, kernel: GemmKernel, splits: int) -> None:
+def stores_directly(problem: GemmProblem, spec: GemmSpec, splits: int) -> bool:
+    """Whether the GEMM finishes the output itself. `reduce` takes any stride and any bias."""
+    out, bias = problem.out, problem.epilogue.bias
+    bias_stride = bias.stride if bias else 0
+    if spec.tiled and (bias_stride or problem.n % STORE_COLUMNS or out.stride % ALIGNMENT):
+        return False
+    stride = max(out.stride, bias_stride)
+    return splits == 1 and addressable(spec.rows, stride, problem.n * _SUM_BYTES)
+
+
+def sums_stride(problem: GemmProblem, spec: GemmSpec) -> int:
+    """Of the float32 rows that the GEMM leaves to `reduce`."""
+    return round_up(problem.n, STORE_COLUMNS if spec.tiled else 1) * _SUM_BYTES
+
+
+def add_launches(plan: PlanBuilder, problem: GemmProblem, spec: GemmSpec, splits: int) -> None:
     a, alpha = Rows(Pointer("a"), problem.a.stride), problem.epilogue.alpha
     a_scale = problem.a_scale and Rows(Pointer("a_scale"), problem.a_scale.stride)
-    if not a_scale and not kernel.fused:
-        a, a_scale = _quantize(plan, problem)
+    if converts_a(problem, spec):
+        if spec.a_scaled:
+            a, a_scale = _quantize(plan, problem, spec.bits)
+        else:
+            a = _as_16_bits(plan, problem)
 
-    if stores_directly(problem, kernel, splits):
+    if stores_directly(problem, spec, splits):
         for chunk in support.chunks(problem.m, _MAX_ROWS):
             output = support.output_arguments(problem, chunk.first, alpha)
-            plan.add(_gemm(problem, kernel, 1, chunk, a, a_scale, output))
+            plan.add(_gemm(problem, spec, 1, chunk, a, a_scale, output))
         return
-    row_bytes = problem.n * _SUM_BYTES
-    fitting = _MAX_PARTIAL_BYTES // (splits * row_bytes) // 64 * 64  # whole tiles of any kernel
-    height = min(max(fitting, 64), _MAX_ROWS, problem.m)
+    row_bytes, fewest = sums_stride(problem, spec), max(spec.rows, 64)  # whole tiles, of scales too
+    fitting = _MAX_PARTIAL_BYTES // (splits * row_bytes) // fewest * fewest
+    height = min(max(fitting, fewest), _MAX_ROWS, problem.m)
     partials = plan.scratch("partial_sums", splits * height, row_bytes)
     split_stride = height * row_bytes
     output = {
@@ -58,25 +78,36 @@ def add_launches(plan: PlanBuilder, problem: GemmProblem, kernel: GemmKernel, sp
     }
     for chunk in support.chunks(problem.m, height):
         plan.add(
-            _gemm(problem, kernel, splits, chunk, a, a_scale, output),
+            _gemm(problem, spec, splits, chunk, a, a_scale, output),
             support.epilogue(problem, partials, "fp32", alpha, splits, split_stride, chunk),
         )
 
 
-def _quantize(plan: PlanBuilder, problem: GemmProblem) -> tuple[Rows, Rows]:
+def _quantize(plan: PlanBuilder, problem: GemmProblem, bits: int) -> tuple[Rows, Rows]:
     """A's scales take the layout of B's, since the GEMM has one switch for both."""
     m, k, shuffle = problem.m, problem.k, problem.b_scale.shuffled
     rows = round_up(m, SCALE_TILE_ROWS) if shuffle else m
-    packed = plan.scratch("packed_a", m, k // 2)
+    packed = plan.scratch("packed_a", m, k * bits // 8)
     stride = Operand.dense("e8m0", rows, k // BLOCK, shuffle).stride
     scales = plan.scratch("packed_a_scale", rows, stride)
-    plan.add(support.quantize(problem.a, packed, scales, problem.rounding, rows if shuffle else 0))
+    shuffled_rows = rows if shuffle else 0
+    plan.add(support.quantize(problem.a, packed, scales, problem.rounding, shuffled_rows, bits))
     return packed, scales
+
+
+def _as_16_bits(plan: PlanBuilder, problem: GemmProblem) -> Rows:
+    a = Rows(Pointer("a"), problem.a.stride)
+    dense = plan.scratch("dense_a", problem.m, 2 * problem.k)
+    if problem.a.format == "fp32":
+        plan.add(support.round_to_bf16(a, dense, columns=problem.k))
+    else:
+        plan.add(support.copy(a, dense, rows=M, row_bytes=dense.stride))
+    return dense
 
 
 def _gemm(
     problem: GemmProblem,
-    kernel: GemmKernel,
+    spec: GemmSpec,
     splits: int,
     chunk: Chunk,
     a: Rows,
@@ -98,12 +129,10 @@ def _gemm(
         **output,
     }
     if a_scale is None:
-        arguments["carry"] = ROUNDING_CARRY[problem.rounding]
+        arguments["carry"] = support.carry(problem.rounding, spec.bits)
     else:
         arguments |= a_scale.from_row(chunk.first).named("a_scale")
-    across, height, rows = ceil_div(problem.n, kernel.tile.columns), kernel.tile.rows, chunk.rows
+    across, height, rows = ceil_div(problem.n, spec.columns), spec.rows, chunk.rows
     return support.launch(
-        kernel.object_name(problem.a.format),
-        lambda m: (across, ceil_div(rows(m), height), splits),
-        arguments,
+        spec.name, lambda m: (across, ceil_div(rows(m), height), splits), arguments
     )

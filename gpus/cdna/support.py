@@ -10,7 +10,7 @@ from f4gemm.hsaco.manifest import built_objects
 from f4gemm.plan.builder import PlanBuilder
 from f4gemm.plan.launches import ArgLayout, Args, Dim3, Field, Grid, Launch, M, OfM, Pointer, Rows
 from f4gemm.plan.problems import ALIGNMENT, GemmProblem, Operand, QuantizeProblem
-from f4gemm.quant.constants import BLOCK, ROUNDING_CARRY, Rounding, ceil_div
+from f4gemm.quant.constants import BLOCK, MXFP8_CARRY, ROUNDING_CARRY, Rounding, ceil_div
 
 Count = int | OfM
 
@@ -36,11 +36,11 @@ def plan_quantize(plan: PlanBuilder, problem: QuantizeProblem) -> str:
     scales = Rows(Pointer("out_scale"), problem.scale_shape(1)[1])
     shuffled_rows: Count = (lambda m: problem.scale_shape(m)[0]) if problem.shuffle else 0
     plan.add(quantize(problem.a, packed, scales, problem.rounding, shuffled_rows))
-    return f"quantize_{problem.a.format}"
+    return geometry.quantizer_name(problem.a.format, 4)
 
 
 def quantize(
-    a: Operand, packed: Rows, scales: Rows, rounding: Rounding, shuffled_rows: Count
+    a: Operand, packed: Rows, scales: Rows, rounding: Rounding, shuffled_rows: Count, bits: int = 4
 ) -> Launch:
     """The scales are dense. They are plain if `shuffled_rows` is 0, and otherwise have that many
     rows, a multiple of 32, and padding of 0.
@@ -51,14 +51,26 @@ def quantize(
         **packed.named("packed"),
         "m": M,
         "blocks": a.columns // BLOCK,
-        "carry": ROUNDING_CARRY[rounding],
+        "carry": carry(rounding, bits),
         "scales": scales.pointer,
         "scale_rows": rows,
         "scale_stride": scales.stride,
         "shuffled": int(bool(shuffled_rows)),
     }
     grid = _cover(geometry.QUANTIZE_TILE, rows, scales.stride)
-    return launch(f"quantize_{a.format}", grid, arguments)
+    return launch(geometry.quantizer_name(a.format, bits), grid, arguments)
+
+
+def carry(rounding: Rounding, bits: int) -> int:
+    """The rule for scales, as the kernels take it. MXFP8 has only one."""
+    return MXFP8_CARRY if bits == 8 else ROUNDING_CARRY[rounding]
+
+
+def round_to_bf16(src: Rows, dst: Rows, *, columns: int) -> Launch:
+    """M rows of float32, as the sum of one split."""
+    arguments = {**src.named("src"), **dst.named("out"), "m": M, "n": columns, "splits": 1}
+    output = {"alpha": 1.0, "out_dtype": DTYPE_CODES["bf16"]}
+    return launch("reduce", _cover(geometry.REDUCE_TILE, M, columns), {**arguments, **output})
 
 
 def zero(dst: Rows, *, rows: Count, row_bytes: int) -> Launch:

@@ -4,7 +4,7 @@ import math
 
 import torch
 
-from f4gemm.quant import format, layouts
+from f4gemm.quant import format, layouts, reference
 
 GUARD, GUARD_BYTES = 0xFF, 4096  # NaN as every float type and as a scale
 
@@ -13,7 +13,17 @@ class Case:
     """Padding, which no result may depend on, holds `padding` in every scale and weight byte."""
 
     def __init__(
-        self, m, n, k, device="cpu", *, dtype=torch.bfloat16, rounding="even", padding=0xFF, seed=0
+        self,
+        m,
+        n,
+        k,
+        device="cpu",
+        *,
+        dtype=torch.bfloat16,
+        rounding="even",
+        precision="w4a4",
+        padding=0xFF,
+        seed=0,
     ):
         generator = torch.Generator().manual_seed(seed)
         self.m, self.n, self.k = m, n, k
@@ -21,7 +31,10 @@ class Case:
         packed, scales = format.quantize(a, rounding)
         weight = torch.randint(256, (n, k // 2), dtype=torch.uint8, generator=generator)
         weight_scale = torch.randint(123, 128, (n, k // 32), dtype=torch.uint8, generator=generator)
-        self.exact = _values(packed, scales) @ _values(weight, weight_scale).T
+        multiplied = _values(packed, scales)
+        if precision != "w4a4":
+            multiplied = reference.activations(a, precision, dtype=torch.float64)
+        self.exact = multiplied @ _values(weight, weight_scale).T
         self.bias = (torch.randn(n, generator=generator) * 8).bfloat16().to(device)
 
         padded = torch.nn.functional.pad(weight, (0, 0, 0, -n % 16), value=padding)

@@ -6,11 +6,15 @@ Needs no GPU and no ROCm. The same sources and Triton give the same bytes in any
 import argparse
 import dataclasses
 import hashlib
+import itertools
 import json
+import multiprocessing
+import os
 import re
 import struct
 import tempfile
 from collections import Counter
+from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 from typing import Any
 
@@ -27,6 +31,7 @@ from f4gemm.hsaco.manifest import BUILT, MANIFEST, BuiltObject, Parameter
 from f4gemm.hsaco.reader import KernelInfo, read_code_object
 
 TRITON_VERSION = "3.6.0"
+INTRINSICS = Path(__file__).with_name("intrinsics.ll")
 _CODES = {"*u8": "Q", "i64": "q", "i32": "i", "u32": "I", "u16": "H", "u8": "B", "fp32": "f"}
 _ALIGNMENT = 16
 _SIMD_REGISTERS = 512  # per lane
@@ -38,11 +43,23 @@ class BuildError(Error):
 
 def build_files() -> dict[str, bytes]:
     """The whole content of built/, by file name."""
-    built = [build_object(recipe) for recipe in recipes()]
+    if triton.__version__ != TRITON_VERSION:
+        raise MissingDependencyError(
+            f"the objects are built with Triton {TRITON_VERSION}, and this is "
+            f"{triton.__version__}: pip install triton=={TRITON_VERSION}"
+        )
+    workers = min(len(os.sched_getaffinity(0)), 8)
+    with ProcessPoolExecutor(workers, multiprocessing.get_context("spawn")) as pool:
+        built = list(pool.map(_build_nth, range(len(recipes()))))
     manifest = {"triton": TRITON_VERSION, "objects": [dataclasses.asdict(obj) for obj, _ in built]}
     text = json.dumps(manifest, indent=1)
     text = re.sub(r"\[[^][{}]+\]", lambda row: json.dumps(json.loads(row[0])), text)  # one a line
     return {obj.file_name: image for obj, image in built} | {MANIFEST: f"{text}\n".encode()}
+
+
+def _build_nth(index: int) -> tuple[BuiltObject, bytes]:
+    """A recipe cannot be pickled, so a worker finds its own."""
+    return build_object(recipes()[index])
 
 
 def build_object(recipe: Recipe) -> tuple[BuiltObject, bytes]:
@@ -62,6 +79,7 @@ def build_object(recipe: Recipe) -> tuple[BuiltObject, bytes]:
         "spills": kernel.metadata[".vgpr_spill_count"] + kernel.metadata[".sgpr_spill_count"],
         "scratch_bytes": kernel.descriptor.scratch_bytes,
         "s_barrier": opcodes["s_barrier"],
+        "unseparated_conversions": _unseparated_conversions(code),
         **{name: counts.get(name, 0) for name in recipe.requires},
     }
     obj = BuiltObject(
@@ -79,11 +97,6 @@ def build_object(recipe: Recipe) -> tuple[BuiltObject, bytes]:
 
 
 def _compile(recipe: Recipe, symbol: str) -> Any:
-    if triton.__version__ != TRITON_VERSION:
-        raise MissingDependencyError(
-            f"the objects are built with Triton {TRITON_VERSION}, and this is "
-            f"{triton.__version__}: pip install triton=={TRITON_VERSION}"
-        )
     source = GluonASTSource(
         gluon.jit(recipe.source.fn, repr=lambda _: symbol),
         signature=recipe.signature(),
@@ -96,7 +109,7 @@ def _compile(recipe: Recipe, symbol: str) -> Any:
     options = {
         "num_warps": recipe.waves,
         "waves_per_eu": recipe.waves_per_simd,
-        "extern_libs": {"intrinsics": str(Path(__file__).with_name("intrinsics.ll"))},
+        "extern_libs": {"intrinsics": str(INTRINSICS)},
     }
     # No cache, which does not notice a changed intrinsics.ll; no line table, which holds paths.
     knobs = triton.knobs
@@ -110,6 +123,22 @@ def _loads_in_flight(code: str) -> int:
     """The fewest loads that any wait in the kernel's first loop leaves outstanding."""
     loop = re.search(r"^(\.LBB\w+):.*?s_cbranch\w+ \1$", code, re.M | re.S)
     return min(map(int, re.findall(r"vmcnt\((\d+)\)", loop[0])), default=0) if loop else 0
+
+
+def _unseparated_conversions(code: str) -> int:
+    """Conversions into part of a register that the very next vector instruction uses."""
+    instructions = re.findall(r"^\t([a-z]\w+.*)", code, re.M)
+    return sum(
+        int(converted[1]) in _vector_registers(following)
+        for line, following in itertools.pairwise(instructions)
+        if (converted := re.match(r"v_cvt_scalef32_pk_fp[48]_\w+ v(\d+)", line))
+        and following.startswith("v_")
+    )
+
+
+def _vector_registers(instruction: str) -> set[int]:
+    spans = re.findall(r"\bv\[?(\d+)(?::(\d+))?", instruction)
+    return {n for first, last in spans for n in range(int(first), int(last or first) + 1)}
 
 
 def _parameters(recipe: Recipe, kernel: KernelInfo) -> tuple[Parameter, ...]:
@@ -131,7 +160,8 @@ def _enforce(recipe: Recipe, obj: BuiltObject) -> None:
         "scratch_bytes": 0,
         "vector_registers": _SIMD_REGISTERS // recipe.waves_per_simd,
         "lds_bytes": recipe.max_lds_bytes,
-        "s_barrier": 1 if recipe.max_lds_bytes else 0,
+        "s_barrier": recipe.max_barriers,
+        "unseparated_conversions": 0,
     }
     faults = [
         f"{key} is {found[key]}, over {most}" for key, most in limits.items() if found[key] > most
@@ -162,7 +192,7 @@ def main(arguments: list[str] | None = None) -> None:
             stale.unlink()
     for entry in json.loads(files[MANIFEST])["objects"]:
         facts = {"lds_bytes": entry["lds_bytes"], **entry["report"]}
-        print(f"{entry['name']:14}", *(f"{key}={value}" for key, value in facts.items()))
+        print(f"{entry['name']:22}", *(f"{key}={value}" for key, value in facts.items()))
 
 
 if __name__ == "__main__":

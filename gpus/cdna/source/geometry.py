@@ -1,16 +1,23 @@
 """Tile sizes and argument codes that the kernels and their launches share. Needs no Triton."""
 
-from typing import NamedTuple
+from dataclasses import dataclass
+from typing import Literal, NamedTuple
+
+from f4gemm.quant.constants import BLOCK, Precision
+
+Kind = Literal["fused", "packed", "tiled"]
 
 LANES = 64
 
-# A GEMM workgroup's waves split K between them: in each step, a wave takes one matrix
-# instruction's worth of it.
+# In each step of a GEMM, a wave takes one scaled matrix instruction's worth of K. Unless the waves
+# are tiled, each takes another part. Splits of K are counted in the longer step.
 GEMM_WAVES = 4
 WAVE_BLOCKS = 4
 STEP_BLOCKS = GEMM_WAVES * WAVE_BLOCKS
 
 XCDS = 8  # chiplets, each with its own L2; workgroup i runs on XCD i % 8
+BAND = 4  # rows of large tiles that run together
+STORE_COLUMNS = 4  # that a lane of a tiled kernel stores at once
 
 # A grid's y and z hold 65,535 workgroups each, so tall grids continue from y into z.
 GRID_Y = 1 << 15
@@ -34,30 +41,92 @@ EPILOGUE_TILE = Tile(1, 2048)
 REDUCE_TILE = Tile(1, 256)
 
 
-class GemmKernel(NamedTuple):
-    fused: bool  # takes bf16 or fp16 A and quantizes it in registers; otherwise A is packed
-    tile: Tile
-    occupancy: int  # workgroups that a CU holds at once, which bounds the registers
+ACTIVATION_BITS: dict[Precision, int] = {"w4a4": 4, "w4a8": 8, "w4a16": 16}
+_ELEMENT_BITS = {"fp4": 4, "fp8": 8, "bf16": 16, "fp16": 16}
+
+
+def quantizer_name(dtype: str, bits: int) -> str:
+    return f"quantize_{dtype}" if bits == 4 else f"quantize_a{bits}_{dtype}"
+
+
+@dataclass(frozen=True)
+class GemmSpec:
+    """One compiled GEMM. A kernel, as tables and callers name it, is one for each format of A."""
+
+    # In `fused` and `packed` kernels, which read float and quantized A, the waves divide K. In
+    # `tiled` ones they divide the columns, and share A through LDS.
+    kind: Kind
+    rows: int
+    columns: int
+    bits: int  # of A in the product
+    a_format: str  # of A in memory
+    occupancy: int  # workgroups that a CU holds at once, which bounds the registers and LDS
+
+    @property
+    def kernel(self) -> str:
+        suffix = "" if self.bits == 4 else f"_a{self.bits}"
+        return f"{self.kind}_{self.rows}x{self.columns}{suffix}"
 
     @property
     def name(self) -> str:
-        return f"{'fused' if self.fused else 'packed'}_{self.tile.rows}x{self.tile.columns}"
+        return f"{self.kernel}_fp16" if self.a_format == "fp16" else self.kernel
 
-    def object_name(self, a_dtype: str) -> str:
-        """A fused kernel is two objects, one for each dtype of A."""
-        return f"{self.name}_fp16" if self.fused and a_dtype == "fp16" else self.name
+    @property
+    def tiled(self) -> bool:
+        return self.kind == "tiled"
+
+    @property
+    def a_scaled(self) -> bool:
+        return _ELEMENT_BITS[self.a_format] < 16
+
+    @property
+    def a_block_words(self) -> int:
+        return _ELEMENT_BITS[self.a_format] * BLOCK // 32
+
+    @property
+    def a_terms(self) -> int:
+        """How many operands add up to A: unquantized fp16 is multiplied as two bf16."""
+        return 2 if (self.bits, self.a_format) == (16, "fp16") else 1
+
+    @property
+    def step_blocks(self) -> int:
+        return WAVE_BLOCKS if self.tiled else STEP_BLOCKS
+
+    @property
+    def wave_columns(self) -> int:
+        return self.columns // GEMM_WAVES if self.tiled else self.columns
 
 
+def _kernel(kind: Kind, rows: int, columns: int, bits: int, **occupancy: int) -> list[GemmSpec]:
+    return [GemmSpec(kind, rows, columns, bits, *each) for each in occupancy.items()]
+
+
+# By name, the objects of each kernel. Its formats of A are given with their occupancy.
 GEMM_KERNELS = {
-    kernel.name: kernel
-    for kernel in (
-        GemmKernel(True, Tile(16, 32), 4),
-        GemmKernel(True, Tile(16, 64), 4),
-        GemmKernel(True, Tile(32, 64), 2),
-        GemmKernel(False, Tile(16, 32), 8),
-        GemmKernel(False, Tile(16, 64), 5),
-        GemmKernel(False, Tile(32, 64), 4),
-        GemmKernel(False, Tile(64, 64), 2),
+    specs[0].kernel: specs
+    for specs in (
+        _kernel("fused", 16, 32, bits=4, bf16=4, fp16=4),
+        _kernel("fused", 16, 64, bits=4, bf16=4, fp16=4),
+        _kernel("fused", 32, 64, bits=4, bf16=2, fp16=2),
+        _kernel("packed", 16, 32, bits=4, fp4=8),
+        _kernel("packed", 16, 64, bits=4, fp4=5),
+        _kernel("packed", 32, 64, bits=4, fp4=4),
+        _kernel("packed", 64, 64, bits=4, fp4=2),
+        _kernel("tiled", 64, 128, bits=4, fp4=4),
+        _kernel("tiled", 128, 256, bits=4, fp4=2),
+        _kernel("fused", 16, 32, bits=8, bf16=4, fp16=4),
+        _kernel("fused", 16, 64, bits=8, bf16=3, fp16=3),
+        _kernel("fused", 32, 64, bits=8, bf16=2, fp16=2),
+        _kernel("packed", 16, 64, bits=8, fp8=4),
+        _kernel("packed", 64, 64, bits=8, fp8=2),
+        _kernel("tiled", 64, 128, bits=8, fp8=3),
+        _kernel("tiled", 128, 128, bits=8, fp8=2),
+        _kernel("tiled", 128, 256, bits=8, fp8=1),
+        _kernel("fused", 16, 32, bits=16, bf16=4, fp16=3),
+        _kernel("fused", 16, 64, bits=16, bf16=3, fp16=2),
+        _kernel("fused", 32, 64, bits=16, bf16=2, fp16=2),
+        _kernel("tiled", 64, 128, bits=16, bf16=2, fp16=2),
+        _kernel("tiled", 64, 256, bits=16, bf16=2),
     )
 }
-FUSED_DTYPES = ("bf16", "fp16")
+GEMM_SPECS = {spec.name: spec for specs in GEMM_KERNELS.values() for spec in specs}

@@ -42,11 +42,10 @@ def index(SIZE: gl.constexpr, AXIS: gl.constexpr, LAYOUT: gl.constexpr):
 
 
 @gluon.jit
-def last_index(like):
-    """An `arange` along the last axis of `like`."""
-    LAST: gl.constexpr = len(like.shape) - 1
+def index_like(like, AXIS: gl.constexpr):
+    """An `arange` along one axis of `like`."""
     LAYOUT: gl.constexpr = like.type.layout
-    return index(like.shape[LAST], LAST, LAYOUT)
+    return index(like.shape[AXIS], AXIS, LAYOUT)
 
 
 @gluon.jit
@@ -113,30 +112,109 @@ def opaque(words):
 
 
 @gluon.jit
-def pack_fp4(p0, p1, p2, p3, scale, DTYPE: gl.constexpr):
-    """Four pairs of DTYPE, divided by 2 ** (scale - 127), as a word of eight e2m1 codes."""
-    divisor = (scale << 23).to(gl.float32, bitcast=True)  # only its exponent is read
-    return _intrinsic("intrinsics_pack_" + DTYPE.name, (p0, p1, p2, p3, spread(divisor, p0)))
-
-
-@gluon.constexpr_function
-def _mfma_layout(waves):
-    return gl.amd.AMDMFMALayout(4, [16, 16, 128], transposed=True, warps_per_cta=[waves, 1, 1])
+def _power(scale, like):
+    """e8m0 as the conversions take it: a float32, of which they read only the exponent."""
+    return spread((scale.to(gl.uint32) << 23).to(gl.float32, bitcast=True), like)
 
 
 @gluon.jit
-def zero_sums(SHAPE: gl.constexpr):
-    """Float32 accumulators `[wave, row, column]` for `multiply`."""
-    return gl.zeros(SHAPE, gl.float32, _mfma_layout(SHAPE[0]))
+def pack_fp4(p0, p1, p2, p3, scale, FLOAT: gl.constexpr):
+    """Four pairs of FLOAT, divided by 2 ** (scale - 127), as a word of eight e2m1 codes."""
+    return _intrinsic("intrinsics_fp4_from_" + FLOAT, (p0, p1, p2, p3, _power(scale, p0)))
+
+
+@gluon.jit
+def pack_fp8(p0, p1, scale, FLOAT: gl.constexpr):
+    """Two pairs of FLOAT, divided by 2 ** (scale - 127), as a word of four e4m3 codes."""
+    return _intrinsic("intrinsics_fp8_from_" + FLOAT, (p0, p1, _power(scale, p0)))
+
+
+@gluon.jit
+def pack_bf16(low, high):
+    """Two float32, rounded, as a pair of bf16."""
+    return _intrinsic("intrinsics_bf16_from_fp32", (low, high))
+
+
+@gluon.jit
+def _unpack_byte(words, power, BYTE: gl.constexpr):
+    return _intrinsic("intrinsics_bf16_from_fp4", (words, power, gl.full_like(words, BYTE)))
+
+
+@gluon.jit
+def unpack_fp4(words, scale):
+    """`words[..., 4]` of e2m1 codes, times 2 ** (scale - 127), as `[..., 16]` pairs of bf16."""
+    power = _power(scale, words)
+    return _in_turn(
+        _in_turn(_unpack_byte(words, power, 0), _unpack_byte(words, power, 2)),
+        _in_turn(_unpack_byte(words, power, 1), _unpack_byte(words, power, 3)),
+    )
+
+
+@gluon.jit
+def _in_turn(even, odd):
+    """Entries of `even` and `odd` alternating along the last axis."""
+    LAST: gl.constexpr = len(even.shape) - 1
+    return gl.join(even, odd).reshape(even.shape[:LAST] + [2 * even.shape[LAST]])  # noqa: RUF005
+
+
+@gluon.jit
+def zero_sums(WAVES: gl.constexpr, ROWS: gl.constexpr, COLUMNS: gl.constexpr):
+    """Float32 accumulators `[wave, row, column]` for `multiply` and `multiply_scaled`."""
+    return gl.zeros((WAVES, ROWS, COLUMNS), gl.float32, _mfma_layout(128))
+
+
+@gluon.constexpr_function
+def _mfma_layout(depth):
+    return gl.amd.AMDMFMALayout(4, [16, 16, depth], transposed=True, warps_per_cta=[4, 1, 1])
+
+
+@gluon.constexpr_function
+def _operand_layout(dtype):
+    """`[wave, row, k]`. Four lanes take turns along k, each with one scale or with 16 bytes."""
+    return gl.DotOperandLayout(0, _mfma_layout(128), 1 if dtype.is_uint8() else 4)
+
+
+@gluon.jit
+def _operand(words, SIDE: gl.constexpr, DTYPE: gl.constexpr, MFMA: gl.constexpr):
+    """Words as elements of DTYPE. That is only a change of type: the bytes stay in place."""
+    # Lanes trade words only for fp8 that they quantized: it is held in half blocks.
+    words = gl.convert_layout(words, _operand_layout(gl.uint32))
+    if DTYPE.is_bf16():
+        values = _in_turn(words, words >> 16).to(gl.uint16).to(DTYPE, bitcast=True)
+    else:
+        values = _in_turn(_in_turn(words, words >> 16), _in_turn(words >> 8, words >> 24)).to(DTYPE)
+    if SIDE == 1:
+        values = values.permute(0, 2, 1)
+    LAYOUT: gl.constexpr = gl.DotOperandLayout(SIDE, MFMA, 8 if DTYPE.is_bf16() else 16)
+    return gl.convert_layout(values, LAYOUT, assert_trivial=True)
+
+
+@gluon.jit
+def multiply(a, b, sums):
+    """`sums + a @ b.T` in each wave, for pairs of bf16 `[wave, row, 64]`."""
+    MFMA: gl.constexpr = _mfma_layout(32)
+    a, b = _operand(a, 0, gl.bfloat16, MFMA), _operand(b, 1, gl.bfloat16, MFMA)
+    product = gl.amd.cdna4.mfma(a, b, gl.convert_layout(sums, MFMA, assert_trivial=True))
+    return gl.convert_layout(product, sums.type.layout, assert_trivial=True)
+
+
+@gluon.jit
+def multiply_scaled(a, a_scale, b, b_scale, sums):
+    """The same for words of 128 codes, e2m1 or for A also e4m3, and scales `[wave, row, 4]`."""
+    MFMA: gl.constexpr = sums.type.layout
+    a, b = _operand(a, 0, gl.uint8, MFMA), _operand(b, 1, gl.uint8, MFMA)
+    if a.shape[2] == 128:
+        a = a.to(gl.float8e4nv, bitcast=True)
+    return _batched_mfma(a, _linear(a_scale), b, _linear(b_scale), sums)
 
 
 @core.builtin
 def _batched_mfma(a, a_scale, b, b_scale, sums, _semantic=None):
     """`cdna4.mfma_scaled`, whose Python checks reject a batch axis that its lowering handles."""
-    fp4 = ir.ScaleDotElemTypeTY.E2M1
-    handle = _semantic.builder.create_dot_scaled(
-        a.handle, a_scale.handle, fp4, b.handle, b_scale.handle, fp4, False, True, True, sums.handle
-    )
+    formats = ir.ScaleDotElemTypeTY
+    lhs = a.handle, a_scale.handle, formats.E4M3 if a.dtype.is_fp8() else formats.E2M1
+    rhs = b.handle, b_scale.handle, formats.E2M1
+    handle = _semantic.builder.create_dot_scaled(*lhs, *rhs, False, True, True, sums.handle)
     return gl.tensor(handle, sums.type)
 
 
@@ -147,15 +225,32 @@ def _linear(scales):
     return gl.convert_layout(scales, LAYOUT, assert_trivial=True)
 
 
+@gluon.constexpr_function
+def _swizzle(dtype, width):
+    """Spreads the same 16 bytes of 16 rows over the 64 banks."""
+    spread = (1, 1, 1) if dtype.is_uint8() else (4, 64 // width, width // 4)
+    return gl.SwizzledSharedLayout(*spread, [2, 1, 0])
+
+
 @gluon.jit
-def multiply(a, a_scale, b, b_scale, sums):
-    """`sums + a @ b.T` in each wave, for bytes `[wave, row, 4 blocks, 16]` and their scales."""
-    MFMA: gl.constexpr = sums.type.layout
-    a = a.reshape(a.shape[0], a.shape[1], 64)
-    b = b.reshape(b.shape[0], b.shape[1], 64).permute(0, 2, 1)
-    a = gl.convert_layout(a, gl.DotOperandLayout(0, MFMA, 16), assert_trivial=True)
-    b = gl.convert_layout(b, gl.DotOperandLayout(1, MFMA, 16), assert_trivial=True)
-    return _batched_mfma(a, _linear(a_scale), b, _linear(b_scale), sums)
+def allocate(like):
+    """LDS for the rows that all waves hold of `like[wave, row, k]`."""
+    SHAPE: gl.constexpr = (1, like.shape[0] * like.shape[1], like.shape[2])
+    return gl.allocate_shared_memory(like.dtype, SHAPE, _swizzle(like.dtype, like.shape[2]))
+
+
+@gluon.jit
+def write(lds, values):
+    """Returns `lds`, so that a portable version can do without. Triton places the barriers."""
+    lds.store(values.reshape(lds.shape))
+    return lds
+
+
+@gluon.jit
+def read(lds, sums):
+    """All rows of `lds` in every wave, as an operand of a product that is added to `sums`."""
+    values = lds.load(_operand_layout(lds.dtype))
+    return values.broadcast_to(sums.shape[0], values.shape[1], values.shape[2])
 
 
 @gluon.jit

@@ -3,7 +3,7 @@
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 
-from f4gemm.gpus.cdna.source import geometry, hardware, mxfp4
+from f4gemm.gpus.cdna.source import geometry, hardware, mx
 
 GRID_Y = gl.constexpr(geometry.GRID_Y)
 
@@ -63,13 +63,13 @@ def pad_scales(
     first_row, first_block = tile_origin(ROWS, COLUMNS)
     row, block = hardware.index(ROWS, 0, SCALES), hardware.index(COLUMNS, 1, SCALES)
     scales = hardware.load(
-        mxfp4.scale_tile(src, first_row, first_block, src_stride, shuffled),
-        mxfp4.scale_offsets(row, block, src_stride, shuffled),
+        mx.scale_tile(src, first_row, first_block, src_stride, shuffled),
+        mx.scale_offsets(row, block, src_stride, shuffled),
         (row < rows - first_row) & (block < blocks - first_block),
     )
     hardware.store(
-        mxfp4.scale_tile(dst, first_row, first_block, dst_stride, 1),
-        mxfp4.scale_offsets(row, block, dst_stride, 1),
+        mx.scale_tile(dst, first_row, first_block, dst_stride, 1),
+        mx.scale_offsets(row, block, dst_stride, 1),
         scales,
         (row < padded_rows - first_row) & (block < dst_stride - first_block),
     )

@@ -3,24 +3,25 @@
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 
-from f4gemm.gpus.cdna.source import hardware, mxfp4
+from f4gemm.gpus.cdna.source import hardware, mx
 from f4gemm.gpus.cdna.source.movers import tile_origin
 
 
 @gluon.jit
 def quantize(
-    a,  # DTYPE [m, blocks * 32]
+    a,  # FLOAT [m, blocks * 32]
     a_stride,
     m,
     blocks,
     carry,
-    packed,  # [m, blocks * 16]
+    packed,  # [m, blocks * BITS] words
     packed_stride,
     scales,  # [scale_rows, scale_stride], every byte of it
     scale_rows,
     scale_stride,
     shuffled,
-    DTYPE: gl.constexpr,
+    FLOAT: gl.constexpr,
+    BITS: gl.constexpr,  # of a code: 4 or 8
     ROWS: gl.constexpr,
     COLUMNS: gl.constexpr,
 ):
@@ -33,19 +34,19 @@ def quantize(
 
     # Lanes in the padding read the nearest real block, which spares the loads a branch each.
     source = a + gl.minimum(row, m - 1).to(gl.int64) * a_stride
-    source = mxfp4.as_pairs(source, DTYPE) + gl.minimum(block, blocks - 1) * 16
+    source = mx.as_pairs(source, FLOAT) + gl.minimum(block, blocks - 1) * 16
     pairs = gl.load(source[:, :, None] + hardware.index(16, 2, PAIRS))
-    words, block_scales = mxfp4.quantize(pairs, carry, DTYPE)
+    words, block_scales = mx.quantize(pairs, carry, FLOAT, BITS)
     real = (row < m) & (block < blocks)
 
-    words = gl.where(hardware.spread(block_scales != mxfp4.NAN_SCALE, words), words, 0)
-    target = (packed + row.to(gl.int64) * packed_stride).to(gl.pointer_type(gl.uint32)) + block * 4
-    target = hardware.spread(target, words) + hardware.last_index(words)
+    words = gl.where(hardware.spread(block_scales != mx.NAN_SCALE, words), words, 0)
+    target = (packed + row.to(gl.int64) * packed_stride).to(gl.pointer_type(gl.uint32))
+    target = hardware.spread(target + block * BITS, words) + hardware.index_like(words, 2)
     gl.store(target, words, hardware.spread(real, words))
 
     hardware.store(
-        mxfp4.scale_tile(scales, first_row, first_block, scale_stride, shuffled),
-        mxfp4.scale_offsets(local_row, local_block, scale_stride, shuffled),
+        mx.scale_tile(scales, first_row, first_block, scale_stride, shuffled),
+        mx.scale_offsets(local_row, local_block, scale_stride, shuffled),
         gl.where(real, block_scales, 0),
         (row < scale_rows) & (block < scale_stride),
     )

@@ -7,11 +7,10 @@ from typing import Any
 from triton.experimental.gluon import language as gl
 
 from f4gemm.gpus.cdna.source import epilogue, gemm, geometry, movers, quantizer
-from f4gemm.gpus.cdna.source.geometry import GemmKernel, Tile
+from f4gemm.gpus.cdna.source.geometry import GemmSpec, Tile
 
 _DTYPES = {"bf16": gl.bfloat16, "fp16": gl.float16, "fp32": gl.float32}
 _CONVERSIONS = {"bf16": "bf16", "fp16": "f16", "fp32": "f32"}
-MFMA = "v_mfma_scale_f32_16x16x128_f8f6f4"
 LOADS_IN_FLIGHT = "loads_in_flight"  # counted like an opcode
 
 
@@ -26,6 +25,7 @@ class Recipe:
     requires: Mapping[str, int] = field(default_factory=dict)  # opcode: its count
     waves_per_simd: int = 8  # that the registers must allow
     max_lds_bytes: int = 0
+    max_barriers: int = 0
 
     def signature(self) -> dict[str, str]:
         """Triton's type for every argument, in order."""
@@ -35,12 +35,8 @@ class Recipe:
 
 def recipes() -> list[Recipe]:
     return [
-        *(
-            _gemm(kernel, dtype)
-            for kernel in geometry.GEMM_KERNELS.values()
-            for dtype in (geometry.FUSED_DTYPES if kernel.fused else ("fp4",))
-        ),
-        *(_quantizer(dtype) for dtype in _DTYPES),
+        *map(_gemm, geometry.GEMM_SPECS.values()),
+        *(_quantizer(dtype, bits) for bits in (4, 8) for dtype in _DTYPES),
         _reduce("reduce", geometry.REDUCE_TILE, "fp32", splits_in_flight=8),
         _reduce("epilogue", geometry.EPILOGUE_TILE, "bf16", splits_in_flight=1),
         Recipe(
@@ -63,21 +59,39 @@ def recipes() -> list[Recipe]:
     ]
 
 
-def _gemm(kernel: GemmKernel, dtype: str) -> Recipe:
-    fused, tile, occupancy = kernel
-    down, across = tile.rows // 16, tile.columns // 16
-    copies = 4  # of a step in the code: two in the loop, two around it
-    # A lane's block is 16 bytes of fp4 or 64 of floats, so this count leaves no narrower load.
-    wide_loads = across + down * (4 if fused else 1)
-    requires = {MFMA: copies * down * across, "buffer_load_dwordx4": copies * wide_loads}
-    scale_loads = across + (0 if fused else down)
-    requires[LOADS_IN_FLIGHT] = wide_loads + scale_loads  # a whole step's, while another computes
-    if fused:
-        requires[_conversion(dtype)] = copies * down * 16
+def _gemm(spec: GemmSpec) -> Recipe:
+    waves, down, across = geometry.GEMM_WAVES, spec.rows // 16, spec.wave_columns // 16
+    loaded_down = down // waves if spec.tiled else down
+    # Of a step in the code: two in the loop, two around it. Tiled A has one more, being ahead.
+    copies = 4
+    a_loads = loaded_down * spec.a_block_words // 4
+    scale_loads = across + loaded_down * spec.a_scaled
+    requires = {
+        # All of A and B, so this count leaves no narrower load.
+        "buffer_load_dwordx4": copies * (a_loads + across) + a_loads * spec.tiled,
+        LOADS_IN_FLIGHT: a_loads + across + scale_loads,  # a whole step's, while another computes
+    }
+    if spec.bits == 16:
+        requires["v_mfma_f32_16x16x32_bf16"] = copies * down * across * 4 * spec.a_terms
+        requires["v_cvt_scalef32_pk_bf16_fp4"] = copies * across * 16
+    else:
+        requires["v_mfma_scale_f32_16x16x128_f8f6f4"] = copies * down * across
+        if not spec.a_scaled:
+            requires[_conversion(spec.a_format, spec.bits)] = copies * down * 16
+    aligned: tuple[str, ...] = ("a", "a_stride", "b", "b_stride")
+    lds_bytes = waves * spec.rows * spec.columns * 4
+    if spec.tiled:
+        aligned += ("out", "out_stride", "split_stride")
+        block_bytes = 4 * spec.bits * spec.a_terms + spec.a_scaled
+        lds_bytes = 2 * spec.rows * spec.step_blocks * block_bytes
+        requires |= {
+            "buffer_store_dwordx2": 2 * down * across,
+            "buffer_store_dwordx4": down * across,
+        }
     return Recipe(
-        kernel.object_name(dtype),
+        spec.name,
         gemm.gemm,
-        {"FLOAT": _DTYPES.get(dtype), **_tile(tile)},
+        {"SPEC": spec},
         _typed(
             pointer="a a_scale b b_scale bias out",
             i64="split_stride",
@@ -86,23 +100,24 @@ def _gemm(kernel: GemmKernel, dtype: str) -> Recipe:
             u16="split_steps long_splits",
             u8="b_shuffled scales_shuffled",
         ),
-        aligned=("a", "a_stride", "b", "b_stride"),
-        waves=geometry.GEMM_WAVES,
+        aligned=aligned,
+        waves=waves,
         requires=requires,
-        waves_per_simd=occupancy,
-        max_lds_bytes=geometry.GEMM_WAVES * tile.rows * tile.columns * 4,
+        waves_per_simd=spec.occupancy,
+        max_lds_bytes=lds_bytes,
+        max_barriers=copies if spec.tiled else 1,
     )
 
 
-def _quantizer(dtype: str) -> Recipe:
+def _quantizer(dtype: str, bits: int) -> Recipe:
     return Recipe(
-        f"quantize_{dtype}",
+        geometry.quantizer_name(dtype, bits),
         quantizer.quantize,
-        {"DTYPE": _DTYPES[dtype], **_tile(geometry.QUANTIZE_TILE)},
+        {"FLOAT": dtype, "BITS": bits, **_tile(geometry.QUANTIZE_TILE)},
         _typed(pointer="a packed scales", i64="a_stride packed_stride", u32="carry"),
         aligned=("a", "a_stride", "packed", "packed_stride"),
         waves=8,
-        requires={"global_load_dwordx4": 4 if dtype == "fp32" else 2, _conversion(dtype): 8},
+        requires={"global_load_dwordx4": 4 if dtype == "fp32" else 2, _conversion(dtype, bits): 8},
     )
 
 
@@ -119,8 +134,8 @@ def _reduce(name: str, tile: Tile, dtype: str, splits_in_flight: int) -> Recipe:
     )
 
 
-def _conversion(dtype: str) -> str:
-    return f"v_cvt_scalef32_pk_fp4_{_CONVERSIONS[dtype]}"
+def _conversion(dtype: str, bits: int) -> str:
+    return f"v_cvt_scalef32_pk_fp{bits}_{_CONVERSIONS[dtype]}"
 
 
 def _tile(tile: Tile) -> dict[str, int]:

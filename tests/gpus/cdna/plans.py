@@ -7,6 +7,7 @@ import torch
 
 from f4gemm.gpus import GFX950
 from f4gemm.gpus.cdna.own import OwnFamily
+from f4gemm.gpus.cdna.source.geometry import GEMM_KERNELS
 from f4gemm.launcher.bind import bind
 from f4gemm.plan.builder import PlanBuilder
 from f4gemm.plan.config import Config
@@ -16,8 +17,13 @@ from support.problems import gemm_problem
 
 OWN = OwnFamily()
 DTYPES = {"bf16": torch.bfloat16, "fp16": torch.float16, "fp32": torch.float32}
+DTYPE_NAMES = {dtype: name for name, dtype in DTYPES.items()}
 POISON = 0xFF
 _MAP_NORESERVE = 0x4000  # Linux; `mmap` names it only from Python 3.13
+
+
+def precision_of(kernel):
+    return f"w4a{GEMM_KERNELS[kernel][0].bits}"
 
 
 def own_ranking(problem):
@@ -25,8 +31,8 @@ def own_ranking(problem):
     return [config for config, _ in sorted(OWN.rank(problem, GFX950.device), key=lambda x: x[1])]
 
 
-def emulate(driver, plan, **tensors):
-    """Runs a Plan, or one Launch, and returns the emulator's counts for each launch."""
+def emulate(driver, plan, m=None, **tensors):
+    """Runs a Plan, by default for its largest M, or one Launch. Returns each launch's counts."""
     buffers = {
         name: Buffer(lambda _, tensor=tensor: span(tensor), writable=name.startswith("out"))
         for name, tensor in tensors.items()
@@ -38,7 +44,7 @@ def emulate(driver, plan, **tensors):
         plan = builder.finish(Config(plan.kernel.name))
     driver.executed.clear()
     run = bind(dataclasses.replace(plan, buffers=buffers), driver)
-    run(plan.batch[-1], tuple(tensor.data_ptr() for tensor in tensors.values()))
+    run(m or plan.batch[-1], tuple(tensor.data_ptr() for tensor in tensors.values()))
     return [executed.stats for executed in driver.executed]
 
 
@@ -79,7 +85,8 @@ class Gemm:
     ):
         """`gap` adds that many times 16 bytes to input rows, and bytes to rows of plain scales."""
         dtype = DTYPES.get(a_dtype, torch.bfloat16)
-        case = Case(m, n, k, device, dtype=dtype, rounding=options.get("rounding", "even"))
+        of_a = {name: options[name] for name in ("rounding", "precision") if name in options}
+        case = Case(m, n, k, device, dtype=dtype, **of_a)
         out_dtype, bias_dtype = options.get("out_dtype", "bf16"), options.get("bias_dtype")
         shuffled = options.get("scales_shuffled", True)
         buffers = {
@@ -101,7 +108,8 @@ class Gemm:
         self.problem = gemm_problem(m, n, k, a_dtype, **strides, **options)
         self.case, self.buffers, self.out = case, buffers, buffers["out"]
 
-    def check(self):
+    def check(self, out=None):
         alpha, beta, _ = self.problem.epilogue
-        self.case.check(self.out, alpha=alpha, beta=beta, bias=self.buffers.get("bias"))
-        assert gaps_untouched(self.out)
+        out = self.out if out is None else out
+        self.case.check(out, alpha=alpha, beta=beta, bias=self.buffers.get("bias"))
+        assert gaps_untouched(out)

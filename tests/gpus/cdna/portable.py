@@ -18,7 +18,7 @@ from f4gemm.plan.launches import Pointer
 PACKAGE = "portable_gfx950"
 REWRITES = {
     "from triton.experimental import gluon": "import triton",
-    "gluon.jit": "triton.jit",
+    "@gluon.": "@triton.",
     "from triton.experimental.gluon import language as gl": "import triton.language as tl",
     "gl.": "tl.",
     "f4gemm.gpus.cdna.source": PACKAGE,

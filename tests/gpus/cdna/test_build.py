@@ -9,7 +9,7 @@ import sys
 import pytest
 
 from f4gemm._errors import LaunchError
-from f4gemm.gpus.cdna.source.geometry import GEMM_KERNELS
+from f4gemm.gpus.cdna.source.geometry import GEMM_SPECS
 from f4gemm.hsaco import manifest
 from f4gemm.hsaco.manifest import BUILT, built_objects
 
@@ -50,6 +50,16 @@ def test_bad_machine_code_fails_the_build(build, name, changes, message):
         build.build_object(recipe(build, name, **changes))
 
 
+def test_conversions_that_llvm_leaves_back_to_back_fail_the_build(build, monkeypatch, tmp_path):
+    """The same kernel, without the empty inline assembly that earns the wait state."""
+    text = build.INTRINSICS.read_text()
+    bare = text.replace("call i32 @intrinsics_opaque(i32 %first)", "add i32 %first, 0")
+    monkeypatch.setattr(build, "INTRINSICS", tmp_path / "intrinsics.ll")
+    build.INTRINSICS.write_text(bare)
+    with pytest.raises(build.BuildError, match=r"unseparated_conversions is \d+, over 0"):
+        build.build_object(recipe(build, "quantize_bf16"))
+
+
 def test_another_triton_is_refused_and_nothing_is_written(build, monkeypatch, tmp_path, capsys):
     monkeypatch.setattr(build.triton, "__version__", "3.9.0")
     with pytest.raises(SystemExit):
@@ -62,11 +72,11 @@ def test_the_objects_are_small_and_the_emulator_knows_all_of_them(emulated):
     from f4gemm.emulator import unsupported_instructions
 
     images = [obj.image() for obj in built_objects().values()]
-    assert sum(map(len, images)) < 500_000
+    assert sum(map(len, images)) < 1_000_000
     assert not any(map(unsupported_instructions, images))
 
 
-@pytest.mark.parametrize("kernel", GEMM_KERNELS.values(), ids=GEMM_KERNELS)
+@pytest.mark.parametrize("kernel", GEMM_SPECS.values(), ids=GEMM_SPECS)
 def test_a_gemm_has_its_occupancy_and_starts_loading_without_a_wait(emulated, kernel):
     from f4gemm.hsaco.reader import read_code_object
 

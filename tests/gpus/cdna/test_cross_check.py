@@ -12,7 +12,7 @@ from f4gemm.quant import format, layouts
 from support import blocks
 
 from . import portable
-from .plans import DTYPES, Gemm, emulate, poisoned
+from .plans import DTYPES, Gemm, emulate, poisoned, precision_of
 
 pytest.importorskip("triton")
 
@@ -28,13 +28,19 @@ GEMMS = {
     "packed, plain": (Config("packed_16x32", 2), (5, 20, 1056, "fp4"), PLAIN),
     "fused fp16": (Config("fused_32x64"), (33, 50, 1568, "fp16"), {**PLAIN, "bias_dtype": "fp16"}),
     "quantized first": (Config("packed_64x64"), (40, 65, 544, "fp32"), {"bias_dtype": "fp32"}),
+    "tiled": (Config("tiled_64x128"), (65, 132, 416, "fp4"), {"out_gap": 0}),
+    "a8": (Config("fused_16x32_a8"), (17, 33, 544, "bf16"), {}),
+    "a8, tiled": (Config("tiled_64x128_a8", 2), (20, 130, 672, "fp16"), PLAIN),
+    "a16": (Config("fused_16x32_a16"), (17, 33, 544, "bf16"), {}),
+    "a16, tiled": (Config("tiled_64x128_a16"), (20, 130, 288, "fp16"), PLAIN),
 }
 ON_HOPPER = list(GEMMS)[:4]  # two tiles: each takes seconds to compile
 
 
 def gemm_job(name, device="cpu"):
     config, shape, options = GEMMS[name]
-    gemm = Gemm(*shape, device=device, **{"out_dtype": "fp32", **EPILOGUE, **options})
+    options = {"out_dtype": "fp32", "precision": precision_of(config.kernel), **EPILOGUE, **options}
+    gemm = Gemm(*shape, device=device, **options)
     return gemm, portable.Job(GFX950.build(gemm.problem, config, DEVICE), gemm.buffers)
 
 
@@ -64,11 +70,12 @@ def interpreted(tmp_path_factory):
 
 @pytest.mark.parametrize("name", GEMMS)
 def test_the_interpreter_and_the_emulator_agree_on_a_gemm(emulated, interpreted, name):
-    """Bit for bit, since the operands' scales are close enough for every sum to be exact."""
+    """At W4A4 bit for bit, since the operands' scales are close enough for exact sums."""
     gemm, job = gemm_job(name)
     emulate(emulated, job.plan, **job.buffers)
     gemm.check()
-    assert torch.equal(interpreted[name]["out"], gemm.out)
+    gemm.check(interpreted[name]["out"])
+    assert gemm.problem.precision != "w4a4" or torch.equal(interpreted[name]["out"], gemm.out)
 
 
 @pytest.mark.parametrize("dtype", DTYPES)

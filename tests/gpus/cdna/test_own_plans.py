@@ -1,5 +1,6 @@
 """What our kernels' Plans look like: launches, workgroups, scratch, names and refusals."""
 
+import itertools
 import math
 import re
 from pathlib import Path
@@ -8,14 +9,15 @@ import pytest
 
 import f4gemm
 from f4gemm.gpus import GFX950
-from f4gemm.gpus.cdna.source.geometry import GEMM_KERNELS
+from f4gemm.gpus.cdna.source.geometry import GEMM_KERNELS, GEMM_SPECS
 from f4gemm.hsaco.manifest import built_objects
 from f4gemm.launcher.select import select
 from f4gemm.plan.config import Config
 from f4gemm.plan.problems import MAX_K, MAX_M, MAX_N
+from f4gemm.quant.constants import PRECISIONS
 from support.problems import gemm_problem as problem
 
-from .plans import OWN, own_ranking
+from .plans import DTYPES, OWN, own_ranking
 
 DEVICE = GFX950.device
 MANUAL = Path(__file__).parents[3] / "docs" / "gfx950-kernels.md"
@@ -53,9 +55,10 @@ def test_unshuffled_weights_are_read_in_place(a_dtype, m):
     [(MAX_M, 32, 32), (MAX_M, 48, 5120), (1, MAX_N, MAX_K), (1, 1, MAX_K), (16384, 2112, 7168)],
     ids=str,
 )
-def test_grids_and_scratch_stay_within_their_limits(shape, invariant):
+@pytest.mark.parametrize("precision", PRECISIONS)
+def test_grids_and_scratch_stay_within_their_limits(precision, shape, invariant):
     m, n, k = shape
-    plan = best_plan(problem(*shape, batch_invariant=invariant))
+    plan = best_plan(problem(*shape, batch_invariant=invariant, precision=precision))
     assert plan.scratch_bytes <= 2 * m * (k + n) + (256 << 20)
     for launch in plan.launches:
         assert launch.grid(m)[0] * launch.block[0] < 1 << 32
@@ -63,14 +66,32 @@ def test_grids_and_scratch_stay_within_their_limits(shape, invariant):
 
 
 @pytest.mark.parametrize("shape", [(1, 4096, 4096), (16, 2112, 7168), (200, 96, 640)], ids=str)
-@pytest.mark.parametrize("a_dtype", ["bf16", "fp32", "fp4"])
-def test_every_candidate_runs_as_named(shape, a_dtype):
-    each = problem(*shape, a_dtype)
+@pytest.mark.parametrize(
+    ("precision", "a_dtype"), [("w4a4", "fp4"), *itertools.product(PRECISIONS, DTYPES)]
+)
+def test_every_candidate_runs_as_named(shape, precision, a_dtype):
+    each = problem(*shape, a_dtype, precision=precision)
     candidates = OWN.candidates(each, DEVICE)
     assert len(set(candidates)) == len(candidates) > 1
     for config in candidates:
         assert GFX950.unsupported(each, config, DEVICE) is None
         assert GFX950.build(each, config, DEVICE).config == config
+
+
+@pytest.mark.parametrize("precision", ["w4a8", "w4a16"])
+@pytest.mark.parametrize("a_dtype", ["bf16", "fp16"])
+def test_decode_is_fused_and_prefill_is_tiled_with_no_copy_of_the_weights(a_dtype, precision):
+    for m, kind in ((1, "fused"), (16, "fused"), (1024, "tiled"), (8192, "tiled")):
+        each = problem(m, 8192, 4096, a_dtype, precision=precision, aiter_only=True)
+        plan = GFX950.build(each, select(each, DEVICE).config, DEVICE)
+        assert plan.config.kernel.startswith(kind)
+        assert set(plan.scratch) <= {"partial_sums", "packed_a", "packed_a_scale"}
+
+
+def test_w4a4_is_tiled_only_by_name_or_by_tuning():
+    each = problem(4096, 4096, 4096)
+    assert {config.kernel for config in own_ranking(each)} == {"packed_64x64"}
+    assert Config("tiled_128x256") in OWN.candidates(each, DEVICE)
 
 
 def test_surplus_splits_are_left_out():
@@ -87,6 +108,10 @@ def test_surplus_splits_are_left_out():
         ("packed_16x64", {"b_stride": 1 << 26}, "64 rows of B, 67108864 bytes apart"),
         ("packed_16x32", {"b_scale_stride": 1 << 27}, "32 rows of B's scales"),
         ("packed_16x32", {"batch_invariant": True}, "splits this K 7 ways, not 1"),
+        ("fused_16x32", {"precision": "w4a8"}, "runs only w4a4, not w4a8"),
+        ("fused_16x32_a16", {}, "runs only w4a16, not w4a4"),
+        ("tiled_64x256_a16", {"precision": "w4a16", "a_dtype": "fp16"}, "this A is fp16"),
+        ("tiled_64x128", {"batch_invariant": True}, "adds in another order"),
     ],
 )
 def test_an_unsupported_config_says_why(kernel, changes, message):
@@ -94,16 +119,16 @@ def test_an_unsupported_config_says_why(kernel, changes, message):
 
 
 def test_a_kernel_is_found_by_its_name_symbol_and_file():
-    for kernel in GEMM_KERNELS.values():
-        for obj in (built_objects()[kernel.object_name(dtype)] for dtype in ("bf16", "fp16")):
-            assert {*map(OWN.resolve, (obj.name, obj.symbol, obj.file_name))} == {kernel.name}
+    for name, spec in GEMM_SPECS.items():
+        obj = built_objects()[name]
+        assert {*map(OWN.resolve, (obj.name, obj.symbol, obj.file_name))} == {spec.kernel}
     assert OWN.resolve("32x128") is OWN.resolve("reduce") is None
 
 
 @pytest.mark.skipif(not MANUAL.exists(), reason="the manual is not beside the tests")
 def test_the_manual_gives_todays_counts():
     text = MANUAL.read_text()
-    for kernel in GEMM_KERNELS.values():
+    for kernel, *_ in GEMM_KERNELS.values():
         obj = built_objects()[kernel.name]
         counts = obj.report["vector_registers"], obj.lds_bytes >> 10, kernel.occupancy
         cells = (f"`{kernel.name}`", *counts, obj.report["loads_in_flight"])

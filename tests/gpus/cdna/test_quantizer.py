@@ -11,23 +11,25 @@ from f4gemm.plan.problems import Operand
 from f4gemm.quant import format, layouts
 from support import blocks
 
-from .plans import DTYPES, emulate, far_apart, gaps_untouched, poisoned, spaced
+from .plans import DTYPE_NAMES, DTYPES, emulate, far_apart, gaps_untouched, poisoned, spaced
 
-NAMES = {dtype: name for name, dtype in DTYPES.items()}
+RULES = (*blocks.ROUNDINGS, "mxfp8")
 
 
-def check(driver, x, rounding="even", shuffle=False, scale_rows=None, gap=0):
+def check(driver, x, rule="even", shuffle=False, scale_rows=None, gap=0):
     m, k = x.shape
-    packed, scales = format.quantize(x, rounding)
+    bits, rounding = (8, "even") if rule == "mxfp8" else (4, rule)
+    packed, scales = format.quantize_mxfp8(x) if bits == 8 else format.quantize(x, rounding)
     if shuffle:
         scales = layouts.shuffle_scales(scales)[:scale_rows]
     out, out_scale = poisoned(*packed.shape, gap=gap), poisoned(*scales.shape)
     launch = support.quantize(
-        Operand(NAMES[x.dtype], m, k, x.stride(0) * x.element_size()),
+        Operand(DTYPE_NAMES[x.dtype], m, k, x.stride(0) * x.element_size()),
         Rows(Pointer("out"), out.stride(0)),
         Rows(Pointer("out_scale"), out_scale.stride(0)),
         rounding,
         len(scales) if shuffle else 0,
+        bits,
     )
     (stats,) = emulate(driver, launch, a=x, out=out, out_scale=out_scale)
     assert torch.equal(out_scale, scales)
@@ -37,19 +39,19 @@ def check(driver, x, rounding="even", shuffle=False, scale_rows=None, gap=0):
     assert stats.misaligned_accesses == 0
 
 
-@pytest.mark.parametrize("rounding", blocks.ROUNDINGS)
+@pytest.mark.parametrize("rule", RULES)
 @pytest.mark.parametrize("name", ["bf16", "fp16"])
 @pytest.mark.parametrize(
     "values", [blocks.every_value, blocks.every_maximum, blocks.every_value_at_every_code]
 )
-def test_all_65536_values(emulated, values, name, rounding):
-    check(emulated, values(DTYPES[name]), rounding)
+def test_all_65536_values(emulated, values, name, rule):
+    check(emulated, values(DTYPES[name]), rule)
 
 
-@pytest.mark.parametrize("rounding", blocks.ROUNDINGS)
+@pytest.mark.parametrize("rule", RULES)
 @pytest.mark.parametrize("name", DTYPES)
-def test_zero_subnormal_tie_nan_and_infinity_blocks(emulated, name, rounding):
-    check(emulated, blocks.corners(DTYPES[name]), rounding, shuffle=True)
+def test_zero_subnormal_tie_nan_and_infinity_blocks(emulated, name, rule):
+    check(emulated, blocks.corners(DTYPES[name]), rule, shuffle=True)
 
 
 @settings(max_examples=60)
@@ -57,14 +59,14 @@ def test_zero_subnormal_tie_nan_and_infinity_blocks(emulated, name, rounding):
     m=st.integers(1, 100),
     k=st.integers(1, 30).map(lambda count: 32 * count),
     name=st.sampled_from(list(DTYPES)),
-    rounding=st.sampled_from(blocks.ROUNDINGS),
+    rule=st.sampled_from(RULES),
     shuffle=st.booleans(),
     tight=st.booleans(),
     gap=st.sampled_from([0, 16, 80]),
 )
-def test_any_shape_stride_and_padding(emulated, m, k, name, rounding, shuffle, tight, gap):
+def test_any_shape_stride_and_padding(emulated, m, k, name, rule, shuffle, tight, gap):
     x = spaced(blocks.wide_range(m, k, DTYPES[name]), gap // DTYPES[name].itemsize)
-    check(emulated, x, rounding, shuffle, m + -m % 32 if tight else None, gap)
+    check(emulated, x, rule, shuffle, m + -m % 32 if tight else None, gap)
 
 
 @pytest.mark.parametrize(("m", "stride"), [(70, 1 << 26), (2, (1 << 32) + 16)])
