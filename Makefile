@@ -49,7 +49,7 @@ benchmarks: .venv/dev.stamp
 
 # Host time per call, through hip-python and a runtime that does nothing.
 host-time: .venv/dev.stamp
-	$(BIN)/python tests/host_time.py
+	PYTHONPATH=tests $(BIN)/python benchmarks/host_time.py
 
 # Rebuilds hsaco/built/ after a change to the Triton sources.
 objects: .venv/dev.stamp

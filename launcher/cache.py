@@ -4,6 +4,9 @@ import sys
 from bisect import bisect_left
 from collections.abc import Callable, Hashable
 from typing import Any
+from weakref import WeakValueDictionary
+
+from f4gemm.plan.launches import Plan
 
 MAX_BOUND_CALLS = 4096  # a weight shape takes about 130 for M up to 8192
 
@@ -24,6 +27,7 @@ class CallCache:
     def __init__(self) -> None:
         self._ranges: dict[Hashable, _Ranges] = {}
         self._count = 0
+        self._shared: WeakValueDictionary[Hashable, Call] = WeakValueDictionary()
 
     def __len__(self) -> int:
         return self._count
@@ -43,6 +47,12 @@ class CallCache:
         calls.insert(place, (batch[0], call))
         self._count += 1
 
+    def shared(self, key: Hashable, plan: Plan, bind: Callable[[], Call]) -> Call:
+        """The call that another range has bound to this Plan, or else a new one."""
+        same = key, plan.config, plan.batch
+        return self._shared.get(same) or self._shared.setdefault(same, bind())
+
     def clear(self) -> None:
+        self._shared.clear()
         self._ranges.clear()
         self._count = 0

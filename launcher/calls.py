@@ -6,6 +6,7 @@ addresses. A bound call serves a range of M, and checks alignment and overlap on
 
 import math
 from collections.abc import Callable, Hashable
+from functools import partial
 from typing import Any
 
 import torch
@@ -78,7 +79,7 @@ def gemm(
         validate.gemm_problem(Tensors(a, a_scale, b, b_scale, bias, out), options)
         raise
     if call is None:
-        batch, call = _new_gemm(Tensors(a, a_scale, b, b_scale, bias, out), options)
+        batch, call = _new_gemm(key, Tensors(a, a_scale, b, b_scale, bias, out), options)
         cache.add(key, batch, call)
     return call(m, shape, a, a_scale, b, b_scale, bias, out)
 
@@ -123,7 +124,7 @@ def _token_rows(bias: Tensor, a_shape: Size) -> Hashable:
     return shape[-1] if shape[:-1] == a_shape[:-1] else (shape, a_shape)
 
 
-def _new_gemm(tensors: Tensors, options: Options) -> tuple[range, Gemm]:
+def _new_gemm(key: Hashable, tensors: Tensors, options: Options) -> tuple[range, Gemm]:
     problem = validate.gemm_problem(tensors, options)
     driver, batch = driver_for(tensors.a.device), batch_range(problem.m)
     if problem.m == 0 or problem.n == 0:
@@ -136,9 +137,10 @@ def _new_gemm(tensors: Tensors, options: Options) -> tuple[range, Gemm]:
         if tensor is not None and rows.usable_stride(tensor, required) is None:
             return problem.batch, lambda _m, _shape, *t: _gemm_on_copies(Tensors._make(t), options)
     planned = plan_call(problem, driver.device, options.kernel, options.splits)
-    call = _bound_gemm(planned, options, driver, tensors.a.dim())
+    bound = partial(_bound_gemm, planned, options, driver, tensors.a.dim())
+    call = current_scope().calls.shared(key, planned.plan, bound)
     untuned = planned.selection.origin in ("nearby", "model") and not problem.batch_invariant
-    return planned.plan.batch, _logging(call, problem) if untuned and misses.logged() else call
+    return planned.problem.batch, _logging(call, problem) if untuned and misses.logged() else call
 
 
 def _bound_gemm(

@@ -64,7 +64,7 @@ def describe(planned: Planned, m: int) -> dict[str, Any]:
         "op": problem.op,
         "precision": problem.precision,
         "arch": device.arch,
-        "m_range": [plan.batch[0], plan.batch[-1]],
+        "m_range": [problem.batch[0], problem.batch[-1]],
         "kernel": plan.config.kernel,
         "split_k": plan.config.log2_splits,
         "splits": plan.config.splits,

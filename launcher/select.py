@@ -9,7 +9,7 @@ from typing_extensions import NamedTuple  # Python 3.10's cannot be generic
 from f4gemm._errors import ArgumentError
 from f4gemm._once import warn_once
 from f4gemm.gpus import GPUS
-from f4gemm.plan.batches import batch_range
+from f4gemm.plan.batches import batch_range, sharing_range
 from f4gemm.plan.config import Config, Device
 from f4gemm.plan.family import P, Problem
 from f4gemm.plan.launches import Plan
@@ -27,7 +27,7 @@ class Selection(NamedTuple):
 
 
 class Planned(NamedTuple, Generic[P]):
-    """A call's Plan, and the problem that it solves: the call's own, for a whole range of M."""
+    """A call's Plan. `problem.batch` holds each M that gets it; `plan.batch` may be wider."""
 
     problem: P
     device: Device
@@ -49,8 +49,21 @@ def plan_call(
         selection = select(ranged, device, kernel, splits, tables)
     except ArgumentError:  # a kernel's limit may lie within the range
         ranged, selection = problem, select(problem, device, kernel, splits, tables)
-    plan = GPUS[device.arch].build(ranged, selection.config, device)
-    return Planned(ranged, device, selection, plan)
+    return Planned(ranged, device, selection, _widest_plan(ranged, selection.config, device))
+
+
+def _widest_plan(problem: Problem, config: Config, device: Device) -> Plan:
+    """The Plan for a whole octave of M, if that launches the same kernels.
+
+    Ranges can then share a bound call. With hundreds of them, each call would find its own out of
+    the CPU's caches, which doubles the host time.
+    """
+    gpu = GPUS[device.arch]
+    plan, wide = gpu.build(problem, config, device), problem.for_batch(sharing_range(problem.batch))
+    if wide.batch == problem.batch or gpu.unsupported(wide, config, device):
+        return plan
+    shared = gpu.build(wide, config, device)
+    return shared if shared.outline() == plan.outline() else plan
 
 
 def select(

@@ -7,11 +7,12 @@ from f4gemm.quant.constants import round_up
 
 _RANGES_PER_OCTAVE = 8
 _WHOLE_TILES = 256  # some kernels are fast only for a multiple of this
+_SHARED_M = 256  # beyond this, ranges with the same choice of kernel share a Plan
 _FINE_M = 8192  # up to here, each such multiple ends a range
 
 
 def batch_range(m: int, tuned: Sequence[int] = ()) -> range:
-    """The batch sizes that share a Plan with `m`. The largest is under 1/8 above the smallest.
+    """The batch sizes that share a choice of kernel with `m`. The largest is under 1/8 above the smallest.
 
     Each M up to 16 stands alone. So does each in the sorted `tuned`, which has a table row of its
     own, and a multiple of 256 that would end a range.
@@ -29,3 +30,9 @@ def batch_range(m: int, tuned: Sequence[int] = ()) -> range:
         max([first, *(size + 1 for size in alone if size < m)]),
         min([last + 1, *(size for size in alone if size > m)]),
     )
+
+
+def sharing_range(batch: range) -> range:
+    """The batch sizes whose Plan `batch` may use: those up to the next power of two, if large."""
+    last = 1 << (batch[-1] - 1).bit_length()
+    return batch if last <= _SHARED_M else range(last // 2 + 1, last + 1)

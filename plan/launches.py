@@ -4,7 +4,7 @@ Two things are left to each call: its addresses, and its M.
 """
 
 import operator
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Hashable, Mapping
 from dataclasses import dataclass
 from typing import NamedTuple, Protocol
 
@@ -109,6 +109,13 @@ class Plan:
     @property
     def scratch_bytes(self) -> int:
         return max(map(sum, self.scratch.values()), default=0)
+
+    def outline(self) -> Hashable:
+        """What runs, apart from sizes and addresses."""
+        launches = [
+            (each.kernel, each.block, each.lds_bytes, each.cluster) for each in self.launches
+        ]
+        return self.config, *launches
 
     def size_of(self, name: str, m: int) -> int:
         """Of a buffer or a region."""

@@ -84,8 +84,8 @@ def _plans(calls: Iterable[Call], sizes: Sequence[int]) -> Iterator[tuple[Driver
         planned = range(0)
         for m in sizes:
             if m not in planned:
-                plan = plan_call(one_row.for_batch(range(m, m + 1)), driver.device).plan
-                planned = plan.batch
+                problem, _, _, plan = plan_call(one_row.for_batch(range(m, m + 1)), driver.device)
+                planned = problem.batch
                 yield driver, plan
 
 

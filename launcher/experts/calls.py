@@ -1,6 +1,6 @@
 """The hot path for experts. As in `launcher/calls.py`, a bound call serves a range of M."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
 from functools import partial, reduce
 from operator import or_
 from typing import Any, NamedTuple
@@ -54,7 +54,7 @@ def multiply(tensors: Tensors, options: StackOptions) -> Tensor:
         _OPERATIONS[type(tensors)].problem(tensors, options)
         raise
     if call is None:
-        batch, call = _new_call(tensors, options)
+        batch, call = _new_call(whole, tensors, options)
         cache.add(whole, batch, call)
     return call(tensors)
 
@@ -70,7 +70,7 @@ def preview(tensors: Tensors, options: StackOptions) -> Planned[Any] | None:
     return plan_call(problem, driver.device, options.kernel)
 
 
-def _new_call(tensors: Tensors, options: StackOptions) -> tuple[range, Call]:
+def _new_call(key: Hashable, tensors: Tensors, options: StackOptions) -> tuple[range, Call]:
     operation = _OPERATIONS[type(tensors)]
     problem = operation.problem(tensors, options)
     driver, batch = driver_for(tensors[0].device), batch_range(problem.m)
@@ -86,7 +86,8 @@ def _new_call(tensors: Tensors, options: StackOptions) -> tuple[range, Call]:
         if tensor is not None and rows.usable_stride(tensor, validate.required_rows(name)) is None:
             return problem.batch, partial(_on_copies, options)
     planned = plan_call(problem, driver.device, options.kernel)
-    return planned.plan.batch, _bound(planned, options, driver, tensors._fields)
+    bound = partial(_bound, planned, options, driver, tensors._fields)
+    return planned.problem.batch, current_scope().calls.shared(key, planned.plan, bound)
 
 
 def _bound(
@@ -99,7 +100,7 @@ def _bound(
     def call(tensors: Tensors) -> Tensor:
         if current_device() != ordinal:
             with activate(ordinal):
-                return call(tensors)
+                return multiply(tensors, options)
         m, out = tensors[0].shape[0], tensors.out
         # A tensor with no memory has address 0; `or 1` makes that fail the test of alignment.
         addresses = [0 if tensor is None else tensor.data_ptr() or 1 for tensor in tensors]

@@ -1,6 +1,6 @@
 """Host time of a call, through real hip-python and a HIP runtime that does nothing.
 
-    python tests/host_time.py
+    make host-time
 
 Tensors are in host memory, so allocation is torch's CPU allocator and not its GPU one. The real
 runtime's own time comes on top. Exits with 1 if a figure is over its budget.
@@ -13,11 +13,13 @@ from importlib import metadata
 import torch
 
 import f4gemm
-from f4gemm.launcher.backends import forget_calls, use_driver
+from f4gemm.launcher.backends import use_driver
+from f4gemm.tools.bench.host import LARGEST_M, changing_m_us
 from support import hip_runtime
 
 BATCHES, CALLS = 1000, 100
 N, K = 2880, 512
+RANDOM_M_BUDGET = 1.3  # times the median of a repeated M
 
 
 def microseconds(calls):
@@ -30,20 +32,6 @@ def microseconds(calls):
                 call()
             best[index] = min(best[index], time.perf_counter() - start)
     return [seconds / CALLS * 1e6 for seconds in best]
-
-
-def first_call_microseconds(a, b, b_scale):
-    """The same for batches in which every call has an M that the cache does not hold."""
-    results = torch.empty(len(a), N, dtype=torch.bfloat16)
-    views = [(a[:m], results[:m]) for m in range(len(a) - CALLS, len(a))]
-    best = float("inf")
-    for _ in range(BATCHES // 20):
-        forget_calls()
-        start = time.perf_counter()
-        for rows, out in views:
-            f4gemm.quant_gemm(rows, b, b_scale, out=out)
-        best = min(best, time.perf_counter() - start)
-    return best / CALLS * 1e6
 
 
 def measure():
@@ -74,9 +62,7 @@ def measure():
         ),
     ]
     whats, counts, calls, budgets = zip(*warm, strict=True)
-    rows = zip(whats, counts, microseconds(calls), budgets, strict=True)
-    new = first_call_microseconds(a, b, b_scale)
-    return [*rows, ("quant_gemm, a new M, out=", launches(len(a)), new, None)]
+    return list(zip(whats, counts, microseconds(calls), budgets, strict=True))
 
 
 def main():
@@ -84,11 +70,17 @@ def main():
         sys.exit(reason)
     with use_driver(hip_runtime.do_nothing_driver()):
         rows = measure()
+        changing = changing_m_us(torch.device("cpu"), bf16=False)
     print(f"hip-python {metadata.version('hip-python')}, torch {torch.__version__}, N={N}, K={K}")
     print(f"{'call':30}{'launches':>9}{'µs':>8}{'budget':>8}")
     for what, launches, us, budget in rows:
         print(f"{what:30}{launches:9}{us:8.1f}{budget or '':>8}")
-    sys.exit(any(budget and us > budget for _, _, us, budget in rows))
+    print(f"\n{f'linear, M from 1 to {LARGEST_M}, 8 weights':39}{'median':>8}{'mean':>8}")
+    for what, us in changing.items():
+        print(f"{what:39}{us['median']:8.1f}{us['mean']:8.1f}")
+    ratio = changing["random_m"]["median"] / changing["repeated_m"]["median"]
+    print(f"{'ratio of the medians, and its budget':39}{ratio:8.2f}{RANDOM_M_BUDGET:8}")
+    sys.exit(ratio > RANDOM_M_BUDGET or any(budget and us > budget for *_, us, budget in rows))
 
 
 if __name__ == "__main__":
