@@ -53,6 +53,10 @@ class Family(ABC, Generic[P]):
     def plan(self, plan: PlanBuilder, problem: P, config: Config, device: Device) -> int:
         """Add the launches. Returns the split count, less any that would have no work."""
 
+    def precisions_of(self, kernel: str) -> tuple[Precision, ...]:
+        """For a name from `resolve` or `listing`."""
+        return self.precisions
+
     def tier(self, problem: P) -> int:
         """Lower tiers rank first. Modelled times are compared only within a tier."""
         return 0

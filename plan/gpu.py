@@ -42,8 +42,8 @@ class Gpu:
         family = self.family(config)
         if problem.op not in family.ops:
             return f"it runs only {' and '.join(family.ops)}, not {problem.op}"
-        if problem.precision not in family.precisions:
-            return f"it runs only {' and '.join(family.precisions)}, not {problem.precision}"
+        if problem.precision not in (precisions := family.precisions_of(config.kernel)):
+            return f"it runs only {' and '.join(precisions)}, not {problem.precision}"
         return family.unsupported(problem, config, device)
 
     def rank(self, problem: Problem, device: Device) -> Ranking:

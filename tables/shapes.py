@@ -37,26 +37,22 @@ class Shape(NamedTuple):
         return f"{self.op} {self.m}x{self.n}x{self.k}{precision}"
 
 
-def read_shapes(
-    path: Path, op: Op | None = None, precision: Precision | None = None
-) -> list[Shape]:
-    """Any CSV with M, N and K columns. `op` and `precision` replace the file's own columns."""
+def read_shapes(path: Path, op: Op | None = None) -> list[Shape]:
+    """Any CSV with M, N and K columns. `op` replaces the file's own column."""
     return [
         Shape(
             op or record.choice("op", get_args(Op), DEFAULT_OP),
             record.integer("m"),
             record.integer("n"),
             record.integer("k"),
-            precision or record.choice("precision", PRECISIONS, "w4a4"),
+            record.choice("precision", PRECISIONS, "w4a4"),
             record.where,
         )
         for record in read_records(path)
     ]
 
 
-def model_shapes(
-    path: Path, tp: int, batch_sizes: Sequence[int], op: Op, precision: Precision = "w4a4"
-) -> list[Shape]:
+def model_shapes(path: Path, tp: int, batch_sizes: Sequence[int], op: Op) -> list[Shape]:
     """One rank's dense layers of a decoder, fused and sharded as vLLM and SGLang do it.
 
     Routed experts, their gates and the output head are left out: none runs as a dense MXFP4 layer.
@@ -70,7 +66,7 @@ def model_shapes(
             " may be wrong or incomplete; F4GEMM_MISS_LOG records those that a server really uses"
         )
     return [
-        Shape(op, m, n, round_up(k, BLOCK), precision, f"{config.name}, {layer}")
+        Shape(op, m, n, round_up(k, BLOCK), where=f"{config.name}, {layer}")
         for layer, n, k in layers
         for m in batch_sizes
     ]

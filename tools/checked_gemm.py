@@ -11,21 +11,11 @@ from f4gemm.launcher import calls
 from f4gemm.launcher.options import Options
 from f4gemm.launcher.preview import preview
 from f4gemm.launcher.select import Planned
-from f4gemm.quant import reference
-from f4gemm.quant.layouts import shuffle_scales, shuffle_weight
+from f4gemm.tools.operands import Inputs
 
 _ULP = 2.0**-7  # of bf16: twice what rounding may cost
 _GUARD_ROWS = 8  # keeps the output 16-byte aligned at any N
 _GUARD_VALUE = -12288.0
-
-
-class Inputs(NamedTuple):
-    """Unshuffled. Float `a` has no `a_scale`."""
-
-    a: Tensor
-    a_scale: Tensor | None
-    b: Tensor
-    b_scale: Tensor
 
 
 class Accuracy(NamedTuple):
@@ -52,32 +42,24 @@ class Checked(NamedTuple):
     preview: Planned | None  # None on the reference backend
 
 
-def random_matrix(rows: int, k: int, seed: int, device: torch.device) -> Tensor:
-    """Standard normal bf16."""
-    generator = torch.Generator(device).manual_seed(seed)
-    return torch.randn(rows, k, generator=generator, device=device, dtype=torch.bfloat16)
-
-
 def checked_gemm(inputs: Inputs, options: Options) -> Checked:
     """Runs on the backend in use, into an output with guard rows before and after it."""
-    a, a_scale, b, b_scale = inputs
-    m, n = len(a), len(b)
-    guarded = a.new_full((m + 2 * _GUARD_ROWS, n), _GUARD_VALUE, dtype=torch.bfloat16)
+    m, n = len(inputs.a), len(inputs.b)
+    guarded = inputs.a.new_full((m + 2 * _GUARD_ROWS, n), _GUARD_VALUE, dtype=torch.bfloat16)
     out = guarded[_GUARD_ROWS:-_GUARD_ROWS].fill_(math.nan)
-    if options.b_shuffled:
-        b = shuffle_weight(torch.nn.functional.pad(b, (0, 0, 0, -n % 16)))
-    a_scale = None if a_scale is None else shuffle_scales(a_scale)
-    arguments = a, a_scale, b, shuffle_scales(b_scale), None, out, options._replace(n=n)
+    operands = inputs.shuffled() if options.b_shuffled else inputs.shuffled()._replace(b=inputs.b)
+    arguments = *operands, None, out, options._replace(n=n)
     planned = preview(*arguments)
     calls.gemm(*arguments)
 
     guards = torch.cat([guarded[:_GUARD_ROWS], guarded[-_GUARD_ROWS:]])
     roundings = _bf16_partial_sums(planned) if planned else 0
     wrote_outside = bool((guards != _GUARD_VALUE).any())
-    return Checked(out, compare(out, _exact(inputs, options), roundings, wrote_outside), planned)
+    exact = inputs.product(options.precision, options.rounding)
+    return Checked(out, _compare(out, exact, roundings, wrote_outside), planned)
 
 
-def compare(out: Tensor, exact: Tensor, partial_sums: int = 0, outside: bool = False) -> Accuracy:
+def _compare(out: Tensor, exact: Tensor, partial_sums: int, outside: bool) -> Accuracy:
     """A value is right within one bf16 step of itself, plus half a step of its row's typical size.
 
     The second term covers cancellation in the sum. It grows where partial sums are added in bf16.
@@ -98,14 +80,6 @@ def compare(out: Tensor, exact: Tensor, partial_sums: int = 0, outside: bool = F
         not_finite=int((~finite).sum()),
         wrote_outside=outside,
     )
-
-
-def _exact(inputs: Inputs, options: Options) -> Tensor:
-    a, a_scale, b, b_scale = inputs
-    if a_scale is not None:
-        return reference.gemm(a, a_scale, b, b_scale, dtype=torch.float64)
-    values = reference.activations(a, options.precision, options.rounding, torch.float64)
-    return reference.matmul(values, b, b_scale, dtype=torch.float64)
 
 
 def slices_of_k(planned: Planned) -> int:

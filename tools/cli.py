@@ -17,11 +17,11 @@ from f4gemm.tools import output
 # Each is tools/<name>.py or tools/<name>/command.py. Its `command` is a function or a typer.Typer,
 # and it may have its own `Parser`. Only the one that is run gets imported.
 COMMANDS = {
-    "list": "List the kernels: aiter's objects, ours, and Hopper's.",
+    "list": "List each GPU's kernels, aiter's and ours.",
     "dump": "Show a kernel's metadata, arguments and machine code.",
     "launch": "Run one GEMM and check it against float64.",
     "explain": "Show which kernel a shape gets, why, and what it launches.",
-    "bench": "Time quant_gemm on this GPU, beside bf16 and other peers.",
+    "bench": "Time f4gemm on this GPU, beside bf16 and other peers.",
     "tune": "Time the kernels for your shapes on this GPU, and write a tuning table.",
     "table": "Show, check, merge, compare or export tuning tables.",
     "doctor": "Report what is installed, and test the kernels on this machine.",

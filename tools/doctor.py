@@ -1,11 +1,12 @@
 """`f4gemm doctor`."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Annotated, NamedTuple
 
 import typer
 
 from f4gemm._errors import Error
+from f4gemm.quant.constants import Precision
 from f4gemm.tools import options, output
 
 
@@ -16,7 +17,8 @@ class Result(NamedTuple):
 
 
 def command(
-    backend: options.ChosenBackend = options.Backend.auto,
+    backend: options.Backend = "auto",
+    precision: Annotated[options.Repeated, options.precision("Repeatable. Default: all.")] = None,
     full: Annotated[
         bool,
         typer.Option("--full", help="On the emulator, test every kernel and not a sample."),
@@ -35,10 +37,10 @@ def command(
         output.print_table((), found.items())
         output.say()
     results = []
-    for result in _results(problems, backend.value, full):
+    for result in _results(problems, backend, precision or (), full):
         results.append(result)
         if not as_json:  # line by line, since a GPU fault may end the process
-            output.say(f"{'ok' if result.passed else 'FAIL':4}  {result.name:30}  {result.detail}")
+            output.say(f"{'ok' if result.passed else 'FAIL':4}  {result.name:36}  {result.detail}")
     failures = sum(not result.passed for result in results)
     if as_json:
         checks = [result._asdict() for result in results]
@@ -49,7 +51,9 @@ def command(
         raise typer.Exit(1)
 
 
-def _results(problems: list[str], backend: str, full: bool) -> Iterator[Result]:
+def _results(
+    problems: list[str], backend: str, precisions: Sequence[Precision], full: bool
+) -> Iterator[Result]:
     from f4gemm.tools import self_test, targets
 
     yield from (Result("installation", False, problem) for problem in problems)
@@ -62,7 +66,7 @@ def _results(problems: list[str], backend: str, full: bool) -> Iterator[Result]:
         yield Result("backend", False, str(error))
         return
     yield Result("backend", True, f"{target.backend}: {target.description}")
-    for name, check in self_test.checks(target, full or target.backend == "hip"):
+    for name, check in self_test.checks(target, full or target.backend != "emulator", precisions):
         try:
             with target.entered():
                 result = Result(name, True, check())
@@ -76,4 +80,4 @@ def _check_emulator_starts() -> None:
     from f4gemm.emulator.program import load_program
     from f4gemm.hsaco.manifest import built_objects
 
-    load_program(built_objects()["quantize_bf16"].image())
+    load_program(next(iter(built_objects().values())).image())

@@ -25,7 +25,7 @@ def command(
     name: Annotated[
         str, typer.Argument(help="A name from `f4gemm list`, a symbol, or any code object's path.")
     ],
-    asm: Annotated[bool, typer.Option("--asm", help="Also disassemble (gfx950 only).")] = False,
+    asm: Annotated[bool, typer.Option("--asm", help="Also disassemble AMD code.")] = False,
     as_json: options.Json = False,
 ) -> None:
     """Show a kernel's metadata, its arguments with their offsets, and its machine code.
@@ -131,11 +131,11 @@ def _listing_line(instruction: dict[str, Any]) -> str:
 def _compiled_on_use(gpu: Gpu, name: str, asm: bool) -> dict[str, Any]:
     if asm:
         raise ArgumentError(
-            f"--asm disassembles gfx950 code, and {name!r} is a {gpu.title} kernel; to see its"
-            " SASS, profile `f4gemm launch` with NVIDIA's Nsight Compute"
+            f"--asm disassembles AMD code objects, and {name!r} is a {gpu.title} kernel; to see"
+            " its SASS, profile `f4gemm launch` with NVIDIA's Nsight Compute"
         )
     family, _ = gpu.resolve(name)
-    problem = GemmProblem.dense("quant_gemm", *_SAMPLE_SHAPE, family.precisions[0])
+    problem = GemmProblem.dense("quant_gemm", *_SAMPLE_SHAPE, family.precisions_of(name)[0])
     kernels = [
         {
             "symbol": launch.kernel.symbol,

@@ -9,17 +9,18 @@ import typer
 from f4gemm._errors import ArgumentError
 from f4gemm.gpus import DEFAULT_ARCH
 from f4gemm.launcher.explanation import explain
+from f4gemm.plan.config import Op
+from f4gemm.quant.constants import Precision
 from f4gemm.tools import options, output
-
-_DEFAULT_ARCH = options.Arch(DEFAULT_ARCH)
 
 
 def command(
     m: Annotated[int, options.M_OPTION],
     n: Annotated[int, options.N_OPTION],
     k: Annotated[int, options.K_OPTION],
-    op: options.Op = options.Operation.quant_gemm,
-    arch: Annotated[options.Arch, typer.Option(help="sm90 is Hopper.")] = _DEFAULT_ARCH,
+    op: Annotated[Op, options.op("")] = "quant_gemm",
+    precision: Annotated[Precision, options.precision("Bits of the weights and of A.")] = "w4a4",
+    arch: Annotated[str, options.arch("The GPU to plan for.")] = DEFAULT_ARCH,
     table: Annotated[
         list[Path] | None,
         typer.Option(metavar="CSV", help="Use this table instead of the usual ones. Repeatable."),
@@ -37,7 +38,7 @@ def command(
     if table and no_tables:
         raise ArgumentError("--table and --no-tables contradict each other; pass one")
     tables = [] if no_tables else table or None
-    found = explain(m, n, k, op=op.value, arch=arch.value, tables=tables)
+    found = explain(m, n, k, op=op, arch=arch, tables=tables, precision=precision)
     if as_json:
         output.print_json(found)
         return
@@ -57,7 +58,7 @@ def print_choice(found: dict[str, Any]) -> None:
     splits = f" in {found['splits']} splits" if found["splits"] > 1 else ""
     output.print_fields(
         {
-            "shape": f"{found['op']}, M={found['m']} N={found['n']} K={found['k']}",
+            "shape": "{op} at {precision}, M={m} N={n} K={k}".format_map(found),
             "kernel": f"{found['kernel']} for {found['arch']}{splits}",
             "why": f"{found['origin']}: {found['reason']}",
             "scratch": f"{found['scratch_bytes']:,} bytes",

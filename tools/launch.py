@@ -1,15 +1,16 @@
 """`f4gemm launch`. Whatever needs torch is imported once the arguments are known to be sound."""
 
-from enum import Enum
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any, NamedTuple
+from typing import TYPE_CHECKING, Annotated, Any, NamedTuple, get_args
 
 import typer
 
 from f4gemm._errors import ArgumentError
 from f4gemm._files import check_apart, check_writable
 from f4gemm.launcher.explanation import describe
+from f4gemm.plan.config import Op
 from f4gemm.plan.gpu import Gpu
+from f4gemm.quant.constants import Precision, Rounding
 from f4gemm.tools import kernel_names, options, output
 from f4gemm.tools.explain import print_choice
 
@@ -21,16 +22,11 @@ _EMULATED_PRODUCTS_PER_SECOND = 1e9  # roughly, on one core
 _WORTH_A_NOTE_SECONDS = 20
 
 
-class Rounding(str, Enum):
-    even = "even"
-    up = "up"
-    floor = "floor"
-
-
 class Named(NamedTuple):
     kernel: str | None = None
     gpu: Gpu | None = None
     b_shuffled: bool = True
+    precision: Precision = "w4a4"  # its first
 
 
 def _file(name: str, what: str) -> Any:
@@ -45,7 +41,10 @@ def command(
     m: Annotated[int | None, options.M_OPTION] = None,
     n: Annotated[int | None, options.N_OPTION] = None,
     k: Annotated[int | None, options.K_OPTION] = None,
-    op: options.Op = options.Operation.quant_gemm,
+    op: Annotated[Op | None, options.op("Default: quant_gemm, or gemm with --a-scale.")] = None,
+    precision: Annotated[
+        Precision | None, options.precision("Default: the named kernel's, or else w4a4.")
+    ] = None,
     split_k: Annotated[
         int | None,
         typer.Option(min=0, max=12, metavar="LOG2", help="Cut K into 2^LOG2 slices, as in aiter."),
@@ -53,11 +52,18 @@ def command(
     splits: Annotated[
         int | None, typer.Option(min=1, max=4096, metavar="COUNT", help="Cut K into any count.")
     ] = None,
-    backend: options.ChosenBackend = options.Backend.auto,
-    rounding: Annotated[Rounding, typer.Option(help="The rule for scales.")] = Rounding.even,
-    a: Annotated[str | None, _file("--a", "Float activations [M, K].")] = None,
+    backend: options.Backend = "auto",
+    rounding: Annotated[
+        Rounding, options.one_of(get_args(Rounding), "The rule for MXFP4 scales.")
+    ] = "even",
+    a: Annotated[str | None, _file("--a", "Float activations [M, K], or packed [M, K/2].")] = None,
+    a_scale: Annotated[str | None, _file("--a-scale", "Scales [M, K/32] of packed --a.")] = None,
     b: Annotated[str | None, _file("--b", "Float weights [N, K], or packed [N, K/2].")] = None,
     b_scale: Annotated[str | None, _file("--b-scale", "Scales [N, K/32] of packed --b.")] = None,
+    shuffled: Annotated[
+        bool,
+        typer.Option("--shuffled", help="Packed --b and the scales are as gemm_a4w4 takes them."),
+    ] = False,
     seed: Annotated[
         int | None, typer.Option(min=0, max=2**32, help="For random operands. Default: 0.")
     ] = None,
@@ -77,25 +83,37 @@ def command(
         if splits is not None:
             raise ArgumentError("--split-k and --splits say the same thing; pass one")
         splits = 1 << split_k
-    if splits is not None and backend is options.Backend.reference:
+    if splits is not None and backend == "reference":
         raise ArgumentError("--backend reference does not split K; drop the split or the backend")
     if seed is not None and a is not None and b is not None:
         raise ArgumentError("--seed has no effect, as --a and --b leave nothing random; drop it")
+    if shuffled and a_scale is None and b_scale is None:
+        raise ArgumentError("--shuffled describes packed operands; pass --b-scale or --a-scale")
+    if a_scale is not None and op == "quant_gemm":
+        raise ArgumentError("--op quant_gemm takes float A; drop it or --a-scale")
     named = _resolve(name)
+    op, precision = op or ("gemm" if a_scale else "quant_gemm"), precision or named.precision
+    if rounding != "even" and b_scale is not None and (a_scale or precision != "w4a4"):
+        raise ArgumentError("--rounding has no effect, as nothing is quantized to MXFP4; drop it")
 
     from f4gemm.launcher.options import Options
     from f4gemm.tools import checked_gemm, launch_inputs, targets, tensor_files
 
     if save is not None:
-        _check_save(save, [spec for spec in (a, b, b_scale) if spec is not None])
-    target = targets.choose_target(backend.value, named.gpu)
-    request = launch_inputs.Request(m, n, k, a, b, b_scale, op.value, rounding.value, seed or 0)
+        _check_save(save, [spec for spec in (a, a_scale, b, b_scale) if spec is not None])
+    target = targets.choose_target(backend, named.gpu)
+    request = launch_inputs.Request(
+        m, n, k, a, a_scale, b, b_scale, shuffled, op, precision, rounding, seed or 0
+    )
     with target.entered() as driver:
         inputs = launch_inputs.make_inputs(request, target)
         shape = {"m": len(inputs.a), "n": len(inputs.b), "k": 2 * inputs.b.shape[1]}
         if target.backend == "emulator":
             _note_if_slow(**shape)
-        chosen = Options(rounding.value, named.kernel, splits, b_shuffled=named.b_shuffled)
+        rule = rounding if precision == "w4a4" else "even"  # A is not MXFP4 at the others
+        chosen = Options(
+            rule, named.kernel, splits, b_shuffled=named.b_shuffled, precision=precision
+        )
         checked = checked_gemm.checked_gemm(inputs, chosen)
     if splits and checked.preview:
         slices = checked_gemm.slices_of_k(checked.preview)
@@ -104,11 +122,12 @@ def command(
     if save is not None:
         tensor_files.save_tensor(save, "out", checked.out)
 
-    where = {"backend": target.backend, "device": target.description}
     report = {
         **shape,
-        "op": op.value,
-        **where,
+        "op": op,
+        "precision": precision,
+        "backend": target.backend,
+        "device": target.description,
         **_outcome(checked, driver, shape["m"]),
         "saved": save,
     }
@@ -130,7 +149,7 @@ def _resolve(name: str | None) -> Named:
             f"{ours.name!r} is a support kernel, which runs when a GEMM needs it; name a GEMM"
             " kernel, such as '32x128' or another from `f4gemm list`"
         ) from None
-    return Named(kernel, gpu, family.reads_shuffled_b(kernel))
+    return Named(kernel, gpu, family.reads_shuffled_b(kernel), family.precisions_of(kernel)[0])
 
 
 def _check_save(save: Path, inputs: list[str]) -> None:

@@ -1,32 +1,30 @@
 """`f4gemm list`."""
 
-from typing import Annotated
-
-import typer
+from collections.abc import Iterator
+from typing import Annotated, Any
 
 from f4gemm.gpus import GPUS
 from f4gemm.hsaco import search
+from f4gemm.plan.gpu import Gpu
 from f4gemm.tools import options, output
 
-_COLUMNS = ("name", "arch", "source", "status", "notes")
+_COLUMNS = ("name", "arch", "source", "precisions", "status", "notes")
 
 
 def command(
-    arch: Annotated[
-        options.Arch | None, typer.Option(help="Only this architecture; sm90 is Hopper.")
-    ] = None,
+    arch: Annotated[str | None, options.arch("Only this architecture.")] = None,
+    precision: Annotated[str | None, options.precision("Only the GEMMs that run this.")] = None,
     as_json: options.Json = False,
 ) -> None:
-    """List the kernels: aiter's gfx950 objects, ours, and Hopper's. Needs no GPU.
+    """List each GPU's kernels, aiter's and ours. Needs no GPU.
 
     A name from the first column works with `dump`, with `launch` and as `kernel=`.
     """
     kernels = [
-        {"name": kernel["name"], "arch": gpu.arch, "source": family.source, **kernel}
+        kernel
         for gpu in GPUS.values()
-        if arch is None or arch.value == gpu.arch
-        for family in gpu.families
-        for kernel in family.listing()
+        for kernel in _listing(gpu)
+        if arch in (None, gpu.arch) and precision in (None, *kernel["precisions"])
     ]
     if as_json:
         output.print_json(kernels)
@@ -34,3 +32,11 @@ def command(
         output.print_table(_COLUMNS, ([kernel[key] for key in _COLUMNS] for kernel in kernels))
     if any(kernel["status"] == "missing" for kernel in kernels):
         output.note(f"To install the missing objects: {search.INSTALL_COMMAND}")
+
+
+def _listing(gpu: Gpu) -> Iterator[dict[str, Any]]:
+    for family in gpu.families:
+        for kernel in family.listing():
+            name = str(kernel["name"])
+            origin = {"name": name, "arch": gpu.arch, "source": family.source}
+            yield {**origin, "precisions": family.precisions_of(name), **kernel}

@@ -1,56 +1,53 @@
 """Options that several commands share."""
 
-from enum import Enum
-from typing import TYPE_CHECKING, Annotated
+from collections.abc import Collection
+from typing import Annotated, Any, get_args
 
 import typer
 
-from f4gemm.gpus import GPUS
-from f4gemm.quant import constants
-
-if TYPE_CHECKING:
-    Arch = Enum
-else:
-    Arch = Enum("Arch", {arch: arch for arch in GPUS}, type=str)
+from f4gemm.gpus import GPUS, gpu_titles
+from f4gemm.launcher.settings import BACKENDS
+from f4gemm.plan.config import Op
+from f4gemm.quant.constants import PRECISIONS
 
 
-class Operation(str, Enum):
-    quant_gemm = "quant_gemm"
-    gemm = "gemm"
+def one_of(choices: Collection[str], about: str, **settings: Any) -> Any:
+    """An option whose value is one of these strings. Typer's own choices would need an Enum."""
+
+    def parse(given: str) -> str:
+        if given.lower() not in choices:
+            raise typer.BadParameter(f"{given!r} is not one of {', '.join(map(repr, choices))}.")
+        return given.lower()
+
+    return typer.Option(parser=parse, metavar=f"[{'|'.join(choices)}]", help=about, **settings)
 
 
-class Precision(str, Enum):
-    w4a4 = "w4a4"
-    w4a8 = "w4a8"
-    w4a16 = "w4a16"
+def arch(about: str) -> Any:
+    titled = [f"{gpu.arch} is {gpu.title}." for gpu in GPUS.values() if gpu.title != gpu.arch]
+    return one_of(GPUS, " ".join([about, *titled]))
 
 
-class Backend(str, Enum):
-    auto = "auto"
-    hip = "hip"
-    cuda = "cuda"
-    emulator = "emulator"
-    reference = "reference"
+def op(about: str) -> Any:
+    return one_of(get_args(Op), f"quant_gemm takes float A, and gemm A as MXFP4. {about}")
 
 
-def precisions(given: list[Precision] | None) -> list[constants.Precision]:
-    return list(dict.fromkeys(each.value for each in given or ()))
+def precision(about: str) -> Any:
+    return one_of(PRECISIONS, about)
 
 
 M_OPTION = typer.Option("-m", min=1, help="Rows of A: tokens.")
 N_OPTION = typer.Option("-n", min=1, help="Rows of B: output features.")
 K_OPTION = typer.Option("-k", min=1, help="Columns of both: input features, a multiple of 32.")
 
+COLD_MIB = 3072  # rotating over only six times L2 still flatters some kernels by 7%
+
+Repeated = list[Any] | None  # of a Literal type, which Typer refuses inside a list
 Json = Annotated[bool, typer.Option("--json", help="Print JSON instead of text.")]
-Op = Annotated[
-    Operation,
-    typer.Option(help="quant_gemm quantizes float A first; gemm takes A already quantized."),
-]
-ChosenBackend = Annotated[
-    Backend,
-    typer.Option(
+Backend = Annotated[
+    str,
+    one_of(
+        BACKENDS,
+        f"auto takes a {gpu_titles(' or ')} GPU, or else the emulator.",
         envvar="F4GEMM_BACKEND",
-        case_sensitive=False,
-        help="auto takes a gfx950 or Hopper GPU, or else the emulator.",
     ),
 ]

@@ -52,6 +52,8 @@ def print_fields(fields: Mapping[str, object]) -> None:
 def _cell(value: object) -> str:
     if isinstance(value, bool):
         return "yes" if value else "no"
+    if isinstance(value, tuple):
+        return " ".join(map(_cell, value))
     if isinstance(value, float):
         return f"{value:.2f}" if abs(value) >= 1 else f"{value:.3g}"
     return "" if value is None else printable(str(value))

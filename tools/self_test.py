@@ -1,41 +1,52 @@
 """The checks behind `f4gemm doctor`. Each returns a summary, or raises an Error."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 from typing import get_args
 
 import torch
 
 from f4gemm._errors import LaunchError
-from f4gemm.launcher import api
+from f4gemm.launcher import api, calls
 from f4gemm.launcher.options import Options
 from f4gemm.plan.family import Family
-from f4gemm.quant.constants import BLOCK, NAN_SCALE, Rounding
+from f4gemm.quant.constants import BLOCK, NAN_SCALE, PRECISIONS, Precision, Rounding
 from f4gemm.quant.format import quantize
-from f4gemm.quant.layouts import shuffle_scales, shuffle_weight
-from f4gemm.tools.checked_gemm import Inputs, checked_gemm, random_matrix
+from f4gemm.tools.checked_gemm import checked_gemm
+from f4gemm.tools.operands import Inputs, random_inputs
 from f4gemm.tools.targets import Target
 
 Check = Callable[[], str]
 
 
-def checks(target: Target, every_kernel: bool) -> Iterator[tuple[str, Check]]:
-    device = target.device
-    yield "quantizer", partial(_quantizer, device)
+def checks(
+    target: Target, every_kernel: bool, precisions: Sequence[Precision] = ()
+) -> Iterator[tuple[str, Check]]:
+    """With no `precisions`, all that the target has kernels for."""
+    device, families = target.device, target.gpu.families if target.gpu else ()
+    offered = [each for family in families for each in family.precisions] or PRECISIONS
+    for precision in dict.fromkeys(precisions or offered):
+        options = Options(precision=precision)
+        for name, check in _checks_at(options, device, families, every_kernel):
+            yield name if precision == "w4a4" else f"{name}, {precision}", check
+
+
+def _checks_at(
+    options: Options, device: torch.device, families: Sequence[Family], every_kernel: bool
+) -> Iterator[tuple[str, Check]]:
+    if options.precision == "w4a4":
+        yield "quantizer", partial(_quantizer, device)
+        yield "extreme scales", partial(_extreme_scales, device)
     for m, n, k in ((1, 256, 512), (37, 200, 1056), (130, 512, 256)):
-        yield f"selected kernel, {m}x{n}x{k}", partial(_gemm, device, (m, n, k), Options())
-    yield "extreme scales", partial(_extreme_scales, device)
-    for family in target.gpu.families if target.gpu else ():
-        yield from _kernels(family, device, every_kernel)
+        yield f"selected kernel, {m}x{n}x{k}", partial(_gemm, device, (m, n, k), options)
+    for family in families:
+        for (kernel, splits), shape, precision in family.self_tests(every_kernel):
+            if precision == options.precision:
+                shuffled = family.reads_shuffled_b(kernel)
+                named = options._replace(kernel=kernel, splits=splits, b_shuffled=shuffled)
+                yield kernel + ", K split" * (splits > 1), partial(_gemm, device, shape, named)
     if device.type == "cuda":
-        yield "graph replay", partial(_graph_replay, device)
-
-
-def _kernels(family: Family, device: torch.device, every: bool) -> Iterator[tuple[str, Check]]:
-    for (kernel, splits), shape, precision in family.self_tests(every):
-        shuffled = family.reads_shuffled_b(kernel)
-        options = Options(kernel=kernel, splits=splits, b_shuffled=shuffled, precision=precision)
-        yield kernel + ", K split" * (splits > 1), partial(_gemm, device, shape, options)
+        yield "graph replay", partial(_graph_replay, device, options)
 
 
 def _quantizer(device: torch.device) -> str:
@@ -54,17 +65,13 @@ def _quantizer(device: torch.device) -> str:
     return "equals torch on every bf16 value, under all three rules"
 
 
-def _random_inputs(device: torch.device, m: int, n: int, k: int) -> Inputs:
-    return Inputs(random_matrix(m, k, 0, device), None, *quantize(random_matrix(n, k, 1, device)))
-
-
 def _gemm(device: torch.device, shape: tuple[int, int, int], options: Options) -> str:
-    return _verdict(_random_inputs(device, *shape), options)
+    return _verdict(random_inputs(*shape, device), options)
 
 
 def _extreme_scales(device: torch.device) -> str:
     """Scale 255 makes its row NaN; scale 0 is 2^-127, not zero."""
-    a, _, b, b_scale = _random_inputs(device, 16, 128, 256)
+    a, _, b, b_scale = random_inputs(16, 128, 256, device)
     packed, scales = quantize(a)
     scales[3, 2] = NAN_SCALE
     scales[5], b_scale[7] = 0, 200
@@ -78,14 +85,13 @@ def _verdict(inputs: Inputs, options: Options) -> str:
     return str(accuracy)
 
 
-def _graph_replay(device: torch.device) -> str:
-    a, _, b, b_scale = _random_inputs(device, 16, 512, 2048)
-    b, b_scale = shuffle_weight(b), shuffle_scales(b_scale)
+def _graph_replay(device: torch.device, options: Options) -> str:
+    a, _, b, b_scale = random_inputs(16, 512, 2048, device).shuffled()
     with torch.cuda.device(device):
-        expected = api.quant_gemm(a, b, b_scale)
+        expected = calls.gemm(a, None, b, b_scale, None, None, options)
         graph, staged = torch.cuda.CUDAGraph(), torch.zeros_like(a)
         with torch.cuda.graph(graph):
-            out = api.quant_gemm(staged, b, b_scale)
+            out = calls.gemm(staged, None, b, b_scale, None, None, options)
         staged.copy_(a)
         graph.replay()
         graph.replay()

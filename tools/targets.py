@@ -8,7 +8,7 @@ from typing import NamedTuple
 import torch
 
 from f4gemm._errors import ArgumentError, LaunchError
-from f4gemm.gpus import DEFAULT_ARCH, GPUS, gpu_titles
+from f4gemm.gpus import DEFAULT_ARCH, GPUS
 from f4gemm.launcher.backends import (
     architecture,
     driver_for,
@@ -20,6 +20,7 @@ from f4gemm.launcher.drivers.protocol import Driver
 from f4gemm.plan.gpu import Gpu
 
 _CPU = torch.device("cpu")
+_EMULATED = GPUS[DEFAULT_ARCH]
 
 
 class Target(NamedTuple):
@@ -30,9 +31,9 @@ class Target(NamedTuple):
     @property
     def gpu(self) -> Gpu | None:
         """Whose kernels run here. None is the reference backend."""
-        if self.device.type == "cuda" and self.backend != "reference":
-            return GPUS[architecture(self.device)]
-        return None if self.backend == "reference" else GPUS[DEFAULT_ARCH]
+        if self.backend == "reference":
+            return None
+        return _EMULATED if self.device == _CPU else GPUS[architecture(self.device)]
 
     def free_bytes(self) -> int:
         if self.device.type == "cuda":
@@ -64,7 +65,7 @@ def choose_target(backend: str, gpu: Gpu | None = None) -> Target:
         )
     if backend == "reference":
         return Target(backend, _CPU, "plain torch on the CPU")
-    emulator = f"{gpu_titles(' or ', 'hip')} emulator on the CPU"
+    emulator = f"{_EMULATED.title} emulator on the CPU"
     if backend == "emulator":
         return Target(backend, _CPU, emulator)
     wanted = [
@@ -79,6 +80,6 @@ def choose_target(backend: str, gpu: Gpu | None = None) -> Target:
     if backend == "auto" and any(each.emulated for each in wanted):
         return Target("emulator", _CPU, f"{emulator}, as torch sees no {absent}")
     raise LaunchError(
-        f"torch {torch.__version__} sees no {absent}; without one, gfx950 kernels run with"
-        " --backend emulator"
+        f"torch {torch.__version__} sees no {absent}; without one, {_EMULATED.title} kernels run"
+        " with --backend emulator"
     )

@@ -14,10 +14,12 @@ from typing import Any, NamedTuple
 import torch
 
 from f4gemm.quant.constants import ceil_div, round_up
+from f4gemm.tools.operands import Inputs
 
-COLD_BYTES = 3 << 30  # rotating over only six times L2 still flatters some kernels by 7%
 REPLAYS = 11
 MIN_CALLS = 40
+
+Weights = list[tuple[torch.Tensor, torch.Tensor]]  # copies of shuffled values and scales
 
 
 class Captured(NamedTuple):
@@ -26,7 +28,7 @@ class Captured(NamedTuple):
     call: object  # keeps alive the tensors that the graph reads
 
 
-def copy_count(weight_bytes: int, cold_bytes: int = COLD_BYTES, most: int = 4096) -> int:
+def copy_count(weight_bytes: int, cold_bytes: int, most: int = 4096) -> int:
     return min(most, max(2, ceil_div(cold_bytes, weight_bytes)))
 
 
@@ -36,6 +38,12 @@ def copies_of(tensor: torch.Tensor, count: int) -> tuple[torch.Tensor, ...]:
     pool = tensor.new_empty(count, round_up(size, 512))
     pool[:, :size] = tensor.reshape(-1)
     return tuple(row[:size].view(tensor.shape) for row in pool)
+
+
+def cold_weights(inputs: Inputs, cold_bytes: int) -> Weights:
+    _, _, b, b_scale = inputs.shuffled()
+    count = copy_count(inputs.b.nbytes + inputs.b_scale.nbytes, cold_bytes)
+    return list(zip(copies_of(b, count), copies_of(b_scale, count), strict=True))
 
 
 def chained(call: Callable[[int], object], a: torch.Tensor) -> Callable[[int], object]:
@@ -53,13 +61,13 @@ def chained(call: Callable[[int], object], a: torch.Tensor) -> Callable[[int], o
 
 
 def graph_us(
-    call: Callable[[int], object], copies: int, min_calls: int = MIN_CALLS, replays: int = REPLAYS
+    call: Callable[[int], object], copies: int, min_calls: int, replays: int = REPLAYS
 ) -> float:
     """Microseconds for one `call(copy)`, on the current device."""
     return replay_us([capture(call, copies, min_calls)], replays)[0]
 
 
-def capture(call: Callable[[int], object], copies: int, min_calls: int = MIN_CALLS) -> Captured:
+def capture(call: Callable[[int], object], copies: int, min_calls: int) -> Captured:
     """A graph of whole rounds over the copies."""
     calls = round_up(min_calls, copies)
     graph, stream = torch.cuda.CUDAGraph(), _capture_stream(torch.cuda.current_device())

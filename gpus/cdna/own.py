@@ -37,12 +37,9 @@ class OwnFamily(Family):
         return SHORT_NAMES.get(name)
 
     def unsupported(self, problem: GemmProblem, config: Config, device: Device) -> str | None:
-        specs = GEMM_KERNELS[config.kernel]
-        if (precision := _PRECISIONS[specs[0].bits]) != problem.precision:
-            return f"it runs only {precision}, not {problem.precision}"
         spec = _object_for(problem, config.kernel)
         if spec is None:
-            formats = " or ".join(each.a_format for each in specs)
+            formats = " or ".join(each.a_format for each in GEMM_KERNELS[config.kernel])
             return f"it reads {formats} A, and this A is {problem.a.format}"
         if problem.batch_invariant and not spec.tiled:
             fixed = _invariant_splits(problem.n, problem.k, problem.precision, device)
@@ -65,6 +62,10 @@ class OwnFamily(Family):
         own_plan.add_launches(plan, problem, spec, splits)
         return splits
 
+    def precisions_of(self, kernel: str) -> tuple[Precision, ...]:
+        name = SHORT_NAMES.get(kernel)
+        return (_PRECISIONS[GEMM_KERNELS[name][0].bits],) if name else ()
+
     def tier(self, problem: GemmProblem) -> int:
         """Before or after aiter's objects, whose cost model shares no scale with ours."""
         return -1 if _fuses_in_decode(problem) else 1
@@ -84,8 +85,7 @@ class OwnFamily(Family):
 
 
 def _role(spec: GemmSpec) -> str:
-    role = "GEMM" if spec.a_scaled or spec.bits == 16 else "quantize and GEMM"
-    return role if spec.bits == 4 else f"{role}, {_PRECISIONS[spec.bits]}"
+    return "GEMM" if spec.a_scaled or spec.bits == 16 else "quantize and GEMM"
 
 
 def timing_applies(problem: GemmProblem, timed: Op) -> bool:

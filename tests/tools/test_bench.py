@@ -12,7 +12,7 @@ import torch
 
 from f4gemm.quant import reference
 from f4gemm.tools import timing
-from f4gemm.tools.bench import command, host, measure
+from f4gemm.tools.bench import command, host
 
 from .cli import f4gemm
 
@@ -89,11 +89,8 @@ def test_a_wrong_variant_fails_the_run_even_if_it_is_the_slower(writes, monkeypa
     assert (ran.status, ran.json["results"][0]["wrong"]) == (1, ["humming_a16"])
 
 
-def test_precisions_share_the_peers_and_w4a16_meets_no_fp8(writes, monkeypatch, tmp_path):
+def test_precisions_share_the_peers_and_w4a16_meets_no_fp8(writes, tmp_path):
     pytest.importorskip("matplotlib")
-    preview = measure._preview
-    monkeypatch.setattr(measure, "_preview", lambda a, weights, _: preview(a, weights, "w4a4"))
-    monkeypatch.setattr(host, "public_call", reference_call)
     files = "--save", tmp_path / "r.json", "--plot", tmp_path / "r.svg"
     ran = f4gemm(f"bench {SHAPE} --precision w4a16 --precision w4a8 --precision w4a4", *files)
     saved = json.loads((tmp_path / "r.json").read_text())
@@ -101,13 +98,6 @@ def test_precisions_share_the_peers_and_w4a16_meets_no_fp8(writes, monkeypatch, 
     leads = {label: round(20 * means["vs_peer"]) for label, means in saved["summary"].items()}
     assert leads == {"given w4a16": 9, "given w4a8": 7, "given": 7}
     assert "given w4a16" in ran.out and "given w4a16" in (tmp_path / "r.svg").read_text()
-
-
-def reference_call(a, b, b_scale, precision):
-    from f4gemm import unshuffle_scales, unshuffle_weight
-
-    plain = unshuffle_weight(b), unshuffle_scales(b_scale, len(b), b.shape[1] // 16)
-    return lambda: reference.quant_gemm(a, *plain, precision=precision)
 
 
 def test_tuned_checks_and_times_a_candidate(writes):

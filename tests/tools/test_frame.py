@@ -52,6 +52,15 @@ def test_usage_mistakes_exit_with_2(line):
     assert "rror" in ran.err
 
 
+@pytest.mark.parametrize(
+    "line", ["list", "launch", "explain", "bench", "tune", "doctor", "table show"]
+)
+def test_an_unknown_precision_gets_a_list_of_the_three(line):
+    ran = f4gemm(f"{line} --precision w4a6")
+    assert ran.status == 2
+    assert "'w4a6' is not one of 'w4a4', 'w4a8', 'w4a16'" in ran.err
+
+
 def test_text_stays_text(capsys):
     from f4gemm.tools import output
 

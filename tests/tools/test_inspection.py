@@ -31,6 +31,14 @@ def test_every_listed_kernel_can_be_dumped(objects):
     assert "gfx950" not in f4gemm("list --arch sm90").out
 
 
+def test_list_gives_each_kernels_precisions():
+    kernels = {kernel["name"]: kernel["precisions"] for kernel in f4gemm("list --json").json}
+    assert (kernels["32x128"], kernels["quantize_bf16"]) == (["w4a4"], [])
+    assert kernels[library.explain(1, 64, 256, precision="w4a8")["kernel"]] == ["w4a8"]
+    listed = [kernel["name"] for kernel in f4gemm("list --precision w4a8 --json").json]
+    assert listed == [name for name, precisions in kernels.items() if "w4a8" in precisions]
+
+
 def test_without_aiter_the_install_command_is_given(monkeypatch):
     monkeypatch.setattr(search, "aiter_root", lambda: None)
     listed, dumped = f4gemm("list"), f4gemm("dump 32x128")
@@ -91,6 +99,12 @@ def test_explain_is_the_library_call(arch):
     text = f4gemm(line).out
     assert "modelled, not measured" in text
     assert expected["launches"][-1]["symbol"] in text
+
+
+def test_explain_takes_a_precision():
+    line = "explain -m 64 -n 7168 -k 2048 --precision w4a16"
+    assert f4gemm(f"{line} --json").json == library.explain(64, 7168, 2048, precision="w4a16")
+    assert "quant_gemm at w4a16" in f4gemm(line).out
 
 
 def test_explain_follows_a_table(objects, tmp_path):

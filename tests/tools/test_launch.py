@@ -9,7 +9,8 @@ from f4gemm.hsaco.disassembly import disassemble
 from f4gemm.hsaco.reader import read_code_object
 from f4gemm.launcher import calls
 from f4gemm.quant import reference
-from f4gemm.quant.format import quantize
+from f4gemm.quant.format import dequantize, quantize
+from f4gemm.quant.layouts import shuffle_scales, shuffle_weight
 from support.aiter_files import need_aiter
 
 from .cli import f4gemm
@@ -77,6 +78,13 @@ def test_named_kernels(objects, line, kernel, splits):
     assert all(launch["emulated"]["instructions"] for launch in found["launches"])
 
 
+@pytest.mark.parametrize("precision", ["w4a8", "w4a16"])
+def test_a_named_kernel_runs_at_its_own_precision(objects, precision):
+    kernel = f4gemm(f"explain {SMALL} --precision {precision} --json").json["kernel"]
+    found = f4gemm(f"launch {kernel} {SMALL} --backend emulator --json").json
+    assert (found["kernel"], found["precision"], found["passed"]) == (kernel, precision, True)
+
+
 @pytest.mark.hopper
 def test_on_hopper():
     found = f4gemm("launch -m 16 -n 2112 -k 7168 --json").json
@@ -130,6 +138,40 @@ def test_operands_from_files_and_saved_results(objects, files, weights):
     np.testing.assert_array_equal(np.load("c.npy"), files.bfloat16().float().numpy())
 
 
+@pytest.mark.parametrize("shuffled", [False, True])
+def test_a_servers_packed_tensors(objects, files, shuffled):
+    from safetensors.torch import load_file, save_file
+
+    model = load_file("model.safetensors")
+    a, a_scale = quantize(torch.from_numpy(np.load("a.npy").astype("f4", order="C")))
+    b, b_scale = model["packed"][:16], model["scales"][:16]
+    if shuffled:  # vLLM pads a weight's scales to 32 rows only
+        a_scale, b, b_scale = (
+            shuffle_scales(a_scale),
+            shuffle_weight(b),
+            shuffle_scales(b_scale)[:32],
+        )
+    save_file({"a": a, "a_scale": a_scale, "b": b, "b_scale": b_scale}, "s.safetensors")
+    line = "".join(f" --{name} s.safetensors" for name in ("a", "a-scale", "b", "b-scale"))
+    found = f4gemm(f"launch {line} --save c.npy --json", *["--shuffled"] * shuffled).json
+    assert (found["op"], found["passed"]) == ("gemm", True)
+    np.testing.assert_array_equal(np.load("c.npy"), files[:, :16].bfloat16().float().numpy())
+    mistaken = f4gemm(f"launch {line}", *["--shuffled"] * (not shuffled))
+    assert (mistaken.status, "shuffle" in mistaken.err) == (2, True)
+
+
+@pytest.mark.parametrize(("precision", "error"), [("w4a4", 0.1), ("w4a8", 0.03), ("w4a16", 0.002)])
+@pytest.mark.parametrize("backend", ["reference", "emulator"])
+def test_each_precision_has_its_own_error(objects, files, backend, precision, error):
+    from safetensors.torch import load_file
+
+    line = f"--a a.npy --b model.safetensors:w --precision {precision} --backend {backend}"
+    found = f4gemm(f"launch {line} --save c.npy --json").json
+    assert (found["precision"], found["passed"]) == (precision, True)
+    exact = np.load("a.npy") @ dequantize(*quantize(load_file("model.safetensors")["w"])).numpy().T
+    assert error / 2 < np.linalg.norm(np.load("c.npy") - exact) / np.linalg.norm(exact) < error * 2
+
+
 def test_nan_input_gives_a_nan_row_and_passes(objects, files):
     a = np.load("a.npy")
     a[1, 40] = np.nan
@@ -167,6 +209,11 @@ def test_nan_input_gives_a_nan_row_and_passes(objects, files):
         ("--b model.safetensors:packed", 2, "add --b-scale"),
         ("--b model.safetensors:packed --b-scale model.safetensors:packed", 2, "unshuffled"),
         ("--b-scale model.safetensors:scales", 2, "without --b"),
+        (f"{SMALL} --shuffled", 2, "describes packed operands"),
+        ("--a a.npy --a-scale a.npy --op quant_gemm", 2, "takes float A"),
+        (f"{SMALL} --op gemm --precision w4a8", 2, "already MXFP4"),
+        (f"32x128 {SMALL} --precision w4a16", 2, "runs only w4a4"),
+        ("--b a.npy --b-scale a.npy --precision w4a8 --rounding up", 2, "--rounding has no effect"),
     ],
 )
 def test_bad_input(objects, files, line, status, message):
@@ -179,7 +226,9 @@ def test_doctor_passes(objects, no_gpu):
     ran = f4gemm("doctor --json")
     assert (ran.status, ran.json["passed"]) == (0, True)
     assert ran.json["found"]["aiter's objects"].startswith("35 of 35")
-    assert {"quantizer", "32x128", "128x512, K split"} <= {c["name"] for c in ran.json["checks"]}
+    names = {check["name"] for check in ran.json["checks"]}
+    assert {"quantizer", "32x128", "128x512, K split"} <= names
+    assert {f"selected kernel, 37x200x1056, {each}" for each in ("w4a8", "w4a16")} <= names
 
 
 def test_doctor_catches_a_conversion_that_rounds_ties_wrongly(objects, no_gpu, monkeypatch):
@@ -187,10 +236,25 @@ def test_doctor_catches_a_conversion_that_rounds_ties_wrongly(objects, no_gpu, m
 
     monkeypatch.setattr(search, "aiter_root", lambda: None)
     monkeypatch.setattr(formats, "_FP4", formats._FP4 * (1 + 2**-40))  # every tie goes down
-    ran = f4gemm("doctor")
+    ran = f4gemm("doctor --precision w4a4")
     assert ran.status == 1
     assert "FAIL  quantizer" in ran.out
     assert "ok    extreme scales" in ran.out
+
+
+def test_doctor_checks_each_precision_and_can_be_held_to_one(monkeypatch):
+    gemm = calls.gemm
+
+    def as_w4a4(*arguments):
+        *tensors, options = arguments
+        return gemm(*tensors, options._replace(precision="w4a4"))
+
+    assert f4gemm("doctor --backend reference --precision w4a8").status == 0
+    monkeypatch.setattr(calls, "gemm", as_w4a4)
+    checks = f4gemm("doctor --backend reference --json").json["checks"]
+    failed = [check["name"].rpartition(" ")[2] for check in checks if not check["passed"]]
+    assert failed == ["w4a8"] * 3 + ["w4a16"] * 3
+    assert f4gemm("doctor --backend reference --precision w4a4").status == 0
 
 
 def test_doctor_reports_an_absent_gpu(no_gpu):

@@ -33,6 +33,17 @@ def test_show_filters_the_tables_in_use(run):
     assert "AMD" in text
 
 
+def test_each_precision_has_its_own_rows(run, tmp_path):
+    rows = [row(op="quant_gemm", precision=each) for each in ("w4a4", "w4a8", "w4a16")]
+    path, out = table(tmp_path / "t.csv", *rows), tmp_path / "out.csv"
+    assert [r["precision"] for r in run("show", path, "--precision", "w4a8")[2]] == ["w4a8"]
+    assert run("merge", path, "-o", out)[2]["rows"] == 3
+    assert run("export", path, "-o", out)[2]["left_out"] == {"aiter's table is for w4a4 only": 2}
+    changes = run("diff", path, table(out, *rows[:2]))[2]
+    assert [(c["old"]["precision"], c["new"]) for c in changes] == [("w4a16", None)]
+    assert "at w4a8: it runs only w4a4, not w4a8" in run("check", path)[1]
+
+
 def test_the_tables_that_we_ship_pass_check(run):
     status, _, report = run("check")
     assert (status, report["findings"]) == (0, [])

@@ -14,6 +14,7 @@ from f4gemm._errors import LaunchError
 from f4gemm.gpus import HOPPER
 from f4gemm.gpus.hopper.program import Program
 from f4gemm.plan.config import Config
+from f4gemm.quant.constants import PRECISIONS
 from f4gemm.tables.reader import read_table
 from f4gemm.tables.shapes import Shape
 from f4gemm.tools import cli
@@ -116,9 +117,13 @@ def test_the_command_on_one_of_two_ranks(tmp_path, scripted, monkeypatch, capsys
 
 
 def test_our_kernels_pass_the_tuners_check_on_a_ragged_shape(tmp_path, hip):
-    gpu, shape = ScriptedGpu(tmp_path / "log", {}), Shape("quant_gemm", 3, 24, 1056)
-    (result,) = tune_all([shape], tmp_path / "t.csv", QUICK, gpu)
-    assert [outcome.status for outcome in result.outcomes.values()] == ["timed", "timed"]
+    shapes = [Shape("quant_gemm", 3, 24, 1056, precision) for precision in PRECISIONS]
+    results = tune_all(shapes, tmp_path / "t.csv", QUICK, ScriptedGpu(tmp_path / "log", {}))
+    assert sorted(result.row.precision for result in results) == sorted(PRECISIONS)
+    for shape, written, outcomes in results:
+        assert [outcome.status for outcome in outcomes.values()] == ["timed", "timed"]
+        chosen = f4gemm.explain(3, 24, 1056, tables=[tmp_path / "t.csv"], precision=shape.precision)
+        assert (chosen["kernel"], chosen["origin"]) == (written.config.kernel, "table")
 
 
 def test_ranks_that_write_at_once_lose_no_row(tmp_path):
@@ -190,6 +195,19 @@ def test_no_option_about_shapes_is_dropped(tmp_path, capsys):
     assert [(s["op"], s["m"]) for s in report["shapes"]] == [("gemm", m) for m in (1, 2, 3, 5)]
 
 
+def test_each_shape_is_tuned_at_each_precision_asked_for(tmp_path, capsys, monkeypatch):
+    monkeypatch.setattr(search, "tune", lambda shapes, *_: [Result(s, None, {}) for s in shapes])
+    (tmp_path / "in.csv").write_text("M,N,K,precision\n5,128,256,w4a8\n")
+    arguments = "-i", tmp_path / "in.csv", "-m", 1, "-n", 128, "-k256", "-o", tmp_path / "t.csv"
+
+    def tuned(*flags):
+        return [(s["m"], s["precision"]) for s in run(capsys, *arguments, *flags)[1]["shapes"]]
+
+    assert tuned() == [(5, "w4a8"), (1, "w4a4")]
+    both = tuned("--precision", "w4a4", "--precision", "w4a16")
+    assert both == [(5, "w4a4"), (5, "w4a16"), (1, "w4a4"), (1, "w4a16")]
+
+
 def test_without_a_gpu_nothing_is_measured(tmp_path, monkeypatch):
     for name in ("CUDA_VISIBLE_DEVICES", "HIP_VISIBLE_DEVICES"):
         monkeypatch.setenv(name, "")
@@ -214,6 +232,7 @@ def test_without_a_gpu_nothing_is_measured(tmp_path, monkeypatch):
         ("-i in.csv -o nowhere/t.csv", "folder does not exist"),
         ("-i in.csv --errRatio nan", "--errRatio is nan"),
         ("-i in.csv --modelled sm90 --iters 5", "times nothing"),
+        ("-i in.csv --op gemm --precision w4a8", "in.csv:2: op 'gemm' takes an A that is already"),
         ("-i ragged.csv", "ragged.csv:3: k is 100"),
     ],
 )

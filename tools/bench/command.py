@@ -9,7 +9,9 @@ import typer
 
 from f4gemm._errors import ArgumentError, LaunchError, MissingDependencyError
 from f4gemm._files import check_writable, replacing
+from f4gemm.gpus import gpu_titles
 from f4gemm.plan.problems import MAX_K, MAX_M, MAX_N
+from f4gemm.quant.constants import Precision
 from f4gemm.tools import options, output
 from f4gemm.tools.bench import report
 from f4gemm.tools.bench.report import Result
@@ -37,8 +39,8 @@ def command(
     n: Annotated[int | None, N_OPTION] = None,
     k: Annotated[int | None, K_OPTION] = None,
     precision: Annotated[
-        list[options.Precision] | None,
-        typer.Option(help="Repeatable; all share the peers' times. Default: w4a4."),
+        options.Repeated,
+        options.precision("Repeatable; all share the peers' times. Default: w4a4."),
     ] = None,
     back_to_back: Annotated[
         bool, typer.Option("--back-to-back", help="Let no kernel write A between the calls.")
@@ -51,7 +53,7 @@ def command(
     ] = False,
     cold_mib: Annotated[
         int, typer.Option(min=1, help="Weight copies to rotate over, for each contender.")
-    ] = 3072,
+    ] = options.COLD_MIB,
     save: Annotated[Path | None, typer.Option(help="Write the results to this JSON file.")] = None,
     plot: Annotated[Path | None, typer.Option(help="Write a plot: .png, .svg or .pdf.")] = None,
     json: Json = False,
@@ -74,7 +76,7 @@ def command(
     from f4gemm.tools.bench.peers import installed_peers
 
     device, card = _gpu()
-    precisions = options.precisions(precision) or ["w4a4"]
+    precisions: list[Precision] = list(dict.fromkeys(precision or ["w4a4"]))
     method = Method(device, precisions, installed_peers(), cold_mib << 20, tuned, not back_to_back)
     host_us = {each: changing_m_us(device, each) for each in precisions if host_time}
     results = _run(shapes, method)
@@ -147,8 +149,8 @@ def _gpu() -> tuple["torch.device", str]:
 
     if not torch.cuda.is_available() or driver_for(torch.empty(0, device="cuda").device) is None:
         raise LaunchError(
-            "bench needs a Hopper or gfx950 GPU and its backend, since the emulator's time says "
-            "nothing; `f4gemm launch` checks a result without one"
+            f"bench needs a {gpu_titles(' or ')} GPU and its backend, since the emulator's time "
+            "says nothing; `f4gemm launch` checks a result without one"
         )
     return torch.device("cuda", torch.cuda.current_device()), torch.cuda.get_device_name()
 

@@ -16,22 +16,20 @@ from f4gemm.launcher.backends import driver_for
 from f4gemm.launcher.bind import bind
 from f4gemm.launcher.select import Planned
 from f4gemm.plan.launches import Plan
-from f4gemm.quant import reference
 from f4gemm.quant.constants import Precision
-from f4gemm.quant.format import dequantize, quantize
-from f4gemm.quant.layouts import shuffle_scales, shuffle_weight
+from f4gemm.quant.format import dequantize
 from f4gemm.tools import compiling, timing
 from f4gemm.tools.bench import host
 from f4gemm.tools.bench.peers import Contender, Peer, read_floor
 from f4gemm.tools.bench.report import Result
 from f4gemm.tools.bench.shapes import Shape
+from f4gemm.tools.operands import random_inputs
+from f4gemm.tools.timing import Weights
 
 TOLERANCE = 2e-3  # rounding the output to bf16 alone costs 1.7e-3
 _SMALL_OUTPUT = 4096  # the error of fewer values than this scatters, up to bf16's 2^-8
 _LONG_CALL_FLOPS = 1e11  # calls this large fill a graph with fewer of them
 _FINALISTS = 3
-
-Weights = list[tuple[Tensor, Tensor]]
 
 
 class Method(NamedTuple):
@@ -58,8 +56,8 @@ def compile_ahead(shapes: Sequence[Shape], method: Method) -> None:
     plans = []
     with ThreadPoolExecutor(compiling.THREADS) as pool:
         for shape in shapes:
-            a, codes, scales = _operands(shape, method.device)
-            weights = _weights(codes, scales, 0)
+            a, _, codes, scales = inputs = random_inputs(*shape, method.device)
+            weights = timing.cold_weights(inputs, 0)
             for precision in method.precisions:
                 chosen = _preview(a, weights, precision)
                 plans += [chosen.plan, *(_candidates(chosen) if method.try_all else ())]
@@ -72,8 +70,8 @@ def compile_ahead(shapes: Sequence[Shape], method: Method) -> None:
 def measure(group: str, shape: Shape, method: Method) -> list[Result]:
     """A result for each precision. All share the peers' times."""
     m, n, k = shape
-    a, codes, scales = _operands(shape, method.device)
-    weights = _weights(codes, scales, method.cold_bytes)
+    a, _, codes, scales = inputs = random_inputs(m, n, k, method.device)
+    weights = timing.cold_weights(inputs, method.cold_bytes)
     min_calls = 8 if 2 * m * n * k > _LONG_CALL_FLOPS else timing.MIN_CALLS
 
     def capture(contender: Contender) -> timing.Captured:
@@ -94,13 +92,13 @@ def measure(group: str, shape: Shape, method: Method) -> list[Result]:
             contenders["serial"] = _of_plan(_serial(chosen.plan), chosen, a, weights)
         if best:
             contenders["tuned"] = _of_plan(best, chosen, a, weights)
-        exact = reference.quant_gemm(a, codes, scales, precision=precision, dtype=torch.float64)
+        exact = inputs.product(precision)
         for name, contender in contenders.items():
             entries.append(
                 _Entry(name, [precision], contender, _error(contender, exact), tolerance)
             )
 
-    exact = reference.matmul(a.double(), codes, scales, dtype=torch.float64)
+    exact = inputs.product("w4a16")
     for name, peer in _peers(method).items():
         for contender in peer.prepare(a, codes, scales, method.cold_bytes):
             error = _error(contender, exact)
@@ -129,19 +127,6 @@ def measure(group: str, shape: Shape, method: Method) -> list[Result]:
         )
         results.append(result)
     return results
-
-
-def _operands(shape: Shape, device: torch.device) -> tuple[Tensor, Tensor, Tensor]:
-    m, n, k = shape
-    generator = torch.Generator(device).manual_seed(0)
-    normal = partial(torch.randn, device=device, dtype=torch.bfloat16, generator=generator)
-    return normal(m, k), *quantize(normal(n, k), "even")
-
-
-def _weights(codes: Tensor, scales: Tensor, cold_bytes: int) -> Weights:
-    count = timing.copy_count(codes.nbytes + scales.nbytes, cold_bytes)
-    copies = (timing.copies_of(x, count) for x in (shuffle_weight(codes), shuffle_scales(scales)))
-    return list(zip(*copies, strict=True))
 
 
 def _peers(method: Method) -> dict[str, Peer]:

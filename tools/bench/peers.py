@@ -15,7 +15,7 @@ from f4gemm.launcher.drivers.protocol import Driver
 from f4gemm.plan.launches import Plan
 from f4gemm.quant.constants import PRECISIONS, Precision
 from f4gemm.quant.format import dequantize
-from f4gemm.tools.timing import copies_of, copy_count
+from f4gemm.tools.timing import Weights, copies_of, copy_count
 
 
 class Contender(NamedTuple):
@@ -46,10 +46,8 @@ def installed_peers() -> dict[str, Peer]:
     return peers
 
 
-def read_floor(
-    plan: Callable[[int, int], Plan], driver: Driver, weights: list[tuple[Tensor, Tensor]]
-) -> Contender:
-    """A Hopper kernel that only reads each copy's codes and scales."""
+def read_floor(plan: Callable[[int, int], Plan], driver: Driver, weights: Weights) -> Contender:
+    """A kernel that only reads each copy's codes and scales."""
     codes = weights[0][0]
     run = bind(plan(codes.numel(), codes.numel() // 256 * 16), driver)
 

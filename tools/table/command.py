@@ -36,16 +36,17 @@ def show(
     m: Annotated[int | None, options.M_OPTION] = None,
     n: Annotated[int | None, options.N_OPTION] = None,
     k: Annotated[int | None, options.K_OPTION] = None,
-    arch: Annotated[options.Arch | None, typer.Option(help="sm90 is Hopper.")] = None,
+    arch: Annotated[str | None, options.arch("Only this architecture.")] = None,
+    precision: Annotated[str | None, options.precision("Only this precision.")] = None,
     as_json: options.Json = False,
 ) -> None:
-    """Print the rows; all, or those of one M, N, K or architecture."""
+    """Print the rows; all, or those of one M, N, K, architecture or precision."""
     tables = {
         path: [
             row
             for row in rows
             if m in (None, row.m) and n in (None, row.n) and k in (None, row.k)
-            if arch is None or row.arch == arch.value
+            if arch in (None, row.arch) and precision in (None, row.precision)
         ]
         for path, rows in _read(files).items()
     }
@@ -69,7 +70,7 @@ def check(files: Files = None, as_json: options.Json = False) -> None:
         output.print_json({"rows": checked, "faults": faults, "findings": listed})
     else:
         for kind, row, cause in findings:
-            shape = f"{row.m}x{row.n}x{row.k}"
+            shape = f"{row.m}x{row.n}x{row.k} at {row.precision}"
             output.say(f"{row.where}: {kind}: {row.config.kernel} for {shape}: {cause}")
         output.say(f"{checked} rows checked, {faults} unsafe or unknown")
     if faults:

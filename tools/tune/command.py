@@ -70,9 +70,9 @@ def command(
     ] = None,
     n: Annotated[int | None, options.N_OPTION] = None,
     k: Annotated[int | None, options.K_OPTION] = None,
-    op: Annotated[
-        options.Operation | None,
-        typer.Option(help="What to time. Default: a CSV's op column, or else quant_gemm."),
+    op: Annotated[Op | None, options.op("Default: a CSV's column, or else quant_gemm.")] = None,
+    precision: Annotated[
+        options.Repeated, options.precision("Repeatable. Default: a CSV's column, or else w4a4.")
     ] = None,
     bf16_splits: Annotated[
         bool,
@@ -95,8 +95,7 @@ def command(
         bool, typer.Option("--all", help="Also measure shapes that the table already has.")
     ] = False,
     modelled: Annotated[
-        options.Arch | None,
-        typer.Option(help="Use no GPU: write this architecture's modelled choices, marked so."),
+        str | None, options.arch("Use no GPU: write this architecture's modelled choices.")
     ] = None,
     as_json: options.Json = False,
 ) -> None:
@@ -111,7 +110,8 @@ def command(
     """
     if not 0 <= max_error <= 1:
         raise ArgumentError(f"--errRatio is {max_error}; pass a share from 0 to 1")
-    shapes = _shapes(inputs or [], config, tp, m, n, k, op.value if op else None)
+    shapes = _shapes(inputs or [], config, tp, m, n, k, op)
+    shapes = [s._replace(precision=each) for s in shapes for each in precision or [s.precision]]
     check_apart("-o", table, [*(inputs or []), *([config] if config else [])])
     check_writable(table)
     effort = Effort(warmup, iters, replays, cold_mib << 20)
@@ -119,7 +119,7 @@ def command(
     if modelled is None:
         results = _measure(shapes, table, settings)
     elif settings == _USUAL:
-        results = search.model(shapes, table, GPUS[modelled.value].device)
+        results = search.model(shapes, table, GPUS[modelled].device)
         for result in results:
             output.note(_summary(result))
     else:

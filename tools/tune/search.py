@@ -16,6 +16,7 @@ from f4gemm.tables.rows import Key, Origin, Row
 from f4gemm.tables.shapes import Shape
 from f4gemm.tools.compiling import compile_plans
 from f4gemm.tools.environment import version_of
+from f4gemm.tools.options import COLD_MIB
 from f4gemm.tools.tune.messages import Effort, Outcome, Trial
 from f4gemm.tools.tune.store import Journal, existing_table, store_rows
 from f4gemm.tools.tune.worker import OpenGpu, Worker
@@ -24,7 +25,7 @@ _FINALIST_MARGIN = 1.15  # a candidate screened slower than this times the best 
 
 
 class Settings(NamedTuple):
-    effort: Effort = Effort(warmup=2, iters=40, replays=11, cold_bytes=3 << 30)
+    effort: Effort = Effort(warmup=2, iters=40, replays=11, cold_bytes=COLD_MIB << 20)
     finalists: int = 3
     max_candidates: int | None = None  # None: all; else the cost model's best
     max_error: float = 0.01
@@ -51,7 +52,7 @@ Report = Callable[[Progress], None]
 
 
 def distinct(shapes: Sequence[Shape]) -> list[Shape]:
-    """Checked, without repeats, and with one weight's shapes together so that they share it."""
+    """Checked, without repeats, and with one weight's shapes together."""
     found: dict[tuple[object, ...], Shape] = {}
     for shape in shapes:
         try:
