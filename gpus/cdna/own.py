@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from functools import lru_cache
 
 from f4gemm.gpus.cdna import own_model, own_plan
-from f4gemm.gpus.cdna.source.geometry import ACTIVATION_BITS, GEMM_KERNELS, GEMM_SPECS, GemmSpec
+from f4gemm.gpus.cdna.source.geometry import GEMM_KERNELS, GEMM_SPECS, GemmSpec
 from f4gemm.hsaco.manifest import built_objects
 from f4gemm.plan.builder import PlanBuilder
 from f4gemm.plan.config import Config, Device, Op
@@ -17,10 +17,10 @@ SHORT_NAMES = {
     for name, spec in GEMM_SPECS.items()
     for spelling in (name, f"f4gemm_{name}", f"f4gemm_{name}.co")
 }
-_PRECISIONS = {bits: precision for precision, bits in ACTIVATION_BITS.items()}
 _MAX_SPLITS = 32  # that are worth trying; any count runs
 _DECODE_M = 32
 _INVARIANT_M = 16
+_CONVERTED = {"w4a4": "fp4", "w4a8": "fp8", "w4a16": "bf16"}  # what float A becomes
 _SAMPLE = ("fused_16x32", "tiled_64x128")  # at each precision
 
 
@@ -64,7 +64,7 @@ class OwnFamily(Family):
 
     def precisions_of(self, kernel: str) -> tuple[Precision, ...]:
         name = SHORT_NAMES.get(kernel)
-        return (_PRECISIONS[GEMM_KERNELS[name][0].bits],) if name else ()
+        return (GEMM_KERNELS[name][0].precision,) if name else ()
 
     def tier(self, problem: GemmProblem) -> int:
         """Before or after aiter's objects, whose cost model shares no scale with ours."""
@@ -81,7 +81,7 @@ class OwnFamily(Family):
         for name, (spec, *_) in GEMM_KERNELS.items():
             if every_kernel or name.startswith(_SAMPLE):
                 shape = spec.rows + 3, max(spec.columns + 16, 144), 1824
-                yield SelfTest(Config(name, 1 if spec.tiled else 3), shape, _PRECISIONS[spec.bits])
+                yield SelfTest(Config(name, 1 if spec.tiled else 3), shape, spec.precision)
 
 
 def _role(spec: GemmSpec) -> str:
@@ -104,7 +104,7 @@ def _left_to_aiter(problem: GemmProblem) -> bool:
 def _by_default(kernel: str) -> bool:
     """Tiled kernels add in another order, so at W4A4 they would change a released call's bits."""
     spec = GEMM_KERNELS[kernel][0]
-    return not (spec.tiled and spec.bits == 4)
+    return not (spec.tiled and spec.precision == "w4a4")
 
 
 def _estimates(problem: GemmProblem, device: Device) -> Ranking:
@@ -121,13 +121,11 @@ def _estimates(problem: GemmProblem, device: Device) -> Ranking:
 
 def _object_for(problem: GemmProblem, kernel: str) -> GemmSpec | None:
     """The kernel's object that reads A as it is, or else as the precision converts it."""
-    bits, given = ACTIVATION_BITS[problem.precision], problem.a.format
-    specs = {spec.a_format: spec for spec in GEMM_KERNELS[kernel] if spec.bits == bits}
-    if given in specs or problem.a_scale:
-        return specs.get(given)
-    if bits == 16:
-        return specs.get("bf16") if given == "fp32" else None
-    return specs.get(f"fp{bits}")
+    precision, given = problem.precision, problem.a.format
+    specs = {spec.a_format: spec for spec in GEMM_KERNELS[kernel] if spec.precision == precision}
+    if given in specs or problem.a_scale or (precision, given) == ("w4a16", "fp16"):
+        return specs.get(given)  # fp16 is never rounded to bf16
+    return specs.get(_CONVERTED[precision])
 
 
 def _cannot_run(problem: GemmProblem, spec: GemmSpec) -> str | None:

@@ -160,7 +160,6 @@ def _enforce(recipe: Recipe, obj: BuiltObject) -> None:
         "scratch_bytes": 0,
         "vector_registers": _SIMD_REGISTERS // recipe.waves_per_simd,
         "lds_bytes": recipe.max_lds_bytes,
-        "s_barrier": recipe.max_barriers,
         "unseparated_conversions": 0,
     }
     faults = [
@@ -168,7 +167,7 @@ def _enforce(recipe: Recipe, obj: BuiltObject) -> None:
     ]
     faults += [
         f"the count of {name} is {found[name]}, not {count}"
-        for name, count in recipe.requires.items()
+        for name, count in {**recipe.requires, "s_barrier": recipe.barriers}.items()
         if found[name] != count
     ]
     if faults:

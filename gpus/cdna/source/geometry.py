@@ -41,7 +41,7 @@ EPILOGUE_TILE = Tile(1, 2048)
 REDUCE_TILE = Tile(1, 256)
 
 
-ACTIVATION_BITS: dict[Precision, int] = {"w4a4": 4, "w4a8": 8, "w4a16": 16}
+_ACTIVATION_BITS: dict[Precision, int] = {"w4a4": 4, "w4a8": 8, "w4a16": 16}
 _ELEMENT_BITS = {"fp4": 4, "fp8": 8, "bf16": 16, "fp16": 16}
 
 
@@ -58,9 +58,14 @@ class GemmSpec:
     kind: Kind
     rows: int
     columns: int
-    bits: int  # of A in the product
+    precision: Precision
     a_format: str  # of A in memory
     occupancy: int  # workgroups that a CU holds at once, which bounds the registers and LDS
+
+    @property
+    def bits(self) -> int:
+        """Of A in the product."""
+        return _ACTIVATION_BITS[self.precision]
 
     @property
     def kernel(self) -> str:
@@ -97,36 +102,38 @@ class GemmSpec:
         return self.columns // GEMM_WAVES if self.tiled else self.columns
 
 
-def _kernel(kind: Kind, rows: int, columns: int, bits: int, **occupancy: int) -> list[GemmSpec]:
-    return [GemmSpec(kind, rows, columns, bits, *each) for each in occupancy.items()]
+def _kernel(
+    kind: Kind, rows: int, columns: int, precision: Precision, **occupancy: int
+) -> list[GemmSpec]:
+    return [GemmSpec(kind, rows, columns, precision, *each) for each in occupancy.items()]
 
 
 # By name, the objects of each kernel. Its formats of A are given with their occupancy.
 GEMM_KERNELS = {
     specs[0].kernel: specs
     for specs in (
-        _kernel("fused", 16, 32, bits=4, bf16=4, fp16=4),
-        _kernel("fused", 16, 64, bits=4, bf16=4, fp16=4),
-        _kernel("fused", 32, 64, bits=4, bf16=2, fp16=2),
-        _kernel("packed", 16, 32, bits=4, fp4=8),
-        _kernel("packed", 16, 64, bits=4, fp4=5),
-        _kernel("packed", 32, 64, bits=4, fp4=4),
-        _kernel("packed", 64, 64, bits=4, fp4=2),
-        _kernel("tiled", 64, 128, bits=4, fp4=4),
-        _kernel("tiled", 128, 256, bits=4, fp4=2),
-        _kernel("fused", 16, 32, bits=8, bf16=4, fp16=4),
-        _kernel("fused", 16, 64, bits=8, bf16=3, fp16=3),
-        _kernel("fused", 32, 64, bits=8, bf16=2, fp16=2),
-        _kernel("packed", 16, 64, bits=8, fp8=4),
-        _kernel("packed", 64, 64, bits=8, fp8=2),
-        _kernel("tiled", 64, 128, bits=8, fp8=3),
-        _kernel("tiled", 128, 128, bits=8, fp8=2),
-        _kernel("tiled", 128, 256, bits=8, fp8=1),
-        _kernel("fused", 16, 32, bits=16, bf16=4, fp16=3),
-        _kernel("fused", 16, 64, bits=16, bf16=3, fp16=2),
-        _kernel("fused", 32, 64, bits=16, bf16=2, fp16=2),
-        _kernel("tiled", 64, 128, bits=16, bf16=2, fp16=2),
-        _kernel("tiled", 64, 256, bits=16, bf16=2),
+        _kernel("fused", 16, 32, "w4a4", bf16=4, fp16=4),
+        _kernel("fused", 16, 64, "w4a4", bf16=4, fp16=4),
+        _kernel("fused", 32, 64, "w4a4", bf16=2, fp16=2),
+        _kernel("packed", 16, 32, "w4a4", fp4=8),
+        _kernel("packed", 16, 64, "w4a4", fp4=5),
+        _kernel("packed", 32, 64, "w4a4", fp4=4),
+        _kernel("packed", 64, 64, "w4a4", fp4=2),
+        _kernel("tiled", 64, 128, "w4a4", fp4=4),
+        _kernel("tiled", 128, 256, "w4a4", fp4=2),
+        _kernel("fused", 16, 32, "w4a8", bf16=4, fp16=4),
+        _kernel("fused", 16, 64, "w4a8", bf16=3, fp16=3),
+        _kernel("fused", 32, 64, "w4a8", bf16=2, fp16=2),
+        _kernel("packed", 16, 64, "w4a8", fp8=4),
+        _kernel("packed", 64, 64, "w4a8", fp8=2),
+        _kernel("tiled", 64, 128, "w4a8", fp8=3),
+        _kernel("tiled", 128, 128, "w4a8", fp8=2),
+        _kernel("tiled", 128, 256, "w4a8", fp8=1),
+        _kernel("fused", 16, 32, "w4a16", bf16=4, fp16=3),
+        _kernel("fused", 16, 64, "w4a16", bf16=3, fp16=2),
+        _kernel("fused", 32, 64, "w4a16", bf16=2, fp16=2),
+        _kernel("tiled", 64, 128, "w4a16", bf16=2, fp16=2),
+        _kernel("tiled", 64, 256, "w4a16", bf16=2),
     )
 }
 GEMM_SPECS = {spec.name: spec for specs in GEMM_KERNELS.values() for spec in specs}

@@ -25,7 +25,7 @@ class Recipe:
     requires: Mapping[str, int] = field(default_factory=dict)  # opcode: its count
     waves_per_simd: int = 8  # that the registers must allow
     max_lds_bytes: int = 0
-    max_barriers: int = 0
+    barriers: int = 0  # exactly, since the emulator would not notice a missing one
 
     def signature(self) -> dict[str, str]:
         """Triton's type for every argument, in order."""
@@ -105,7 +105,7 @@ def _gemm(spec: GemmSpec) -> Recipe:
         requires=requires,
         waves_per_simd=spec.occupancy,
         max_lds_bytes=lds_bytes,
-        max_barriers=copies if spec.tiled else 1,
+        barriers=copies if spec.tiled else 1,
     )
 
 

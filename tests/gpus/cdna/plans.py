@@ -23,7 +23,7 @@ _MAP_NORESERVE = 0x4000  # Linux; `mmap` names it only from Python 3.13
 
 
 def precision_of(kernel):
-    return f"w4a{GEMM_KERNELS[kernel][0].bits}"
+    return GEMM_KERNELS[kernel][0].precision
 
 
 def own_ranking(problem):

@@ -42,8 +42,9 @@ def test_the_shipped_objects_are_not_stale(build, tmp_path, capsys):
         ("copy", {"aligned": ()}, "count of global_load_dwordx4 is 0, not 2"),
         ("packed_16x32", {"max_lds_bytes": 4096}, "lds_bytes is 8192, over 4096"),
         ("fused_16x32", {"waves_per_simd": 8}, r"spills is \d+, over 0"),
+        ("packed_16x32", {"barriers": 2}, "count of s_barrier is 1, not 2"),
     ],
-    ids=["narrow loads", "lds", "spills"],
+    ids=["narrow loads", "lds", "spills", "barriers"],
 )
 def test_bad_machine_code_fails_the_build(build, name, changes, message):
     with pytest.raises(build.BuildError, match=message):
