@@ -1,4 +1,4 @@
-"""One GEMM suite, run on every backend against float64."""
+"""One GEMM suite, run on every backend and at every precision against float64."""
 
 import math
 
@@ -9,6 +9,7 @@ import f4gemm
 from f4gemm.launcher import calls
 from f4gemm.launcher.options import Options
 from f4gemm.quant import format, layouts
+from f4gemm.quant.constants import PRECISIONS
 from support.operands import Case, Guards
 
 FLOATS = [torch.bfloat16, torch.float16, torch.float32]
@@ -25,6 +26,21 @@ SHAPES = [
 ]
 
 
+@pytest.fixture(params=PRECISIONS)
+def precision(request):
+    return request.param
+
+
+@pytest.fixture
+def quant_gemm(precision):
+    """The public function, or at another precision the call that it would make."""
+
+    def call(a, b, b_scale, bias=None, *, out=None):
+        return calls.gemm(a, None, b, b_scale, bias, out, Options(precision=precision))
+
+    return f4gemm.quant_gemm if precision == "w4a4" else call
+
+
 @pytest.mark.parametrize("shape", SHAPES, ids=str)
 def test_both_operations_match_float64(backend, shape):
     case = Case(*shape, backend.device)
@@ -33,12 +49,31 @@ def test_both_operations_match_float64(backend, shape):
         case.check(result)
 
 
+@pytest.mark.parametrize("precision", ["w4a8", "w4a16"])
+@pytest.mark.parametrize(("shape", "dtype"), list(zip(SHAPES, FLOATS * 3, strict=True)), ids=str)
+def test_wider_activations_match_float64(backend, quant_gemm, precision, shape, dtype):
+    case = Case(*shape, backend.device, dtype=dtype, precision=precision)
+    case.check(quant_gemm(*case.floats, out=case.out(torch.float32)))
+
+
+@pytest.mark.parametrize("precision", ["w4a8"])
+@pytest.mark.parametrize("m", [4, 130])
+@pytest.mark.parametrize("outlier", [1, 1000])
+def test_w4a8_is_within_4_percent_of_unquantized_a(backend, quant_gemm, precision, m, outlier):
+    case = Case(m, 256, 1024, backend.device)
+    case.a[:, 5::170] *= outlier
+    weight = format.dequantize(case.plain_b, case.plain_b_scale, torch.float64)
+    exact = case.a.double() @ weight.T
+    assert (quant_gemm(*case.floats) - exact).norm() < 0.04 * exact.norm()
+
+
 @pytest.mark.parametrize("padding", [0x00, 0x7F, 0xFE])
 @pytest.mark.parametrize("m", [2, 64])
-def test_scale_padding_is_never_read(backend, m, padding):
-    case = Case(m, 64, 128, backend.device, padding=padding)
-    case.check(f4gemm.gemm_a4w4(*case.quantized))
-    case.check(f4gemm.quant_gemm(*case.floats))
+def test_scale_padding_is_never_read(backend, quant_gemm, precision, m, padding):
+    case = Case(m, 64, 128, backend.device, precision=precision, padding=padding)
+    case.check(quant_gemm(*case.floats))
+    if precision == "w4a4":
+        case.check(f4gemm.gemm_a4w4(*case.quantized))
 
 
 @pytest.mark.parametrize("m", [4, 40])
@@ -52,10 +87,10 @@ def test_input_types_and_rounding_rules(backend, m, dtype, rounding):
 
 @pytest.mark.parametrize("m", [4, 40])
 @pytest.mark.parametrize("dtype", FLOATS)
-def test_bias_and_output_type_round_once(backend, m, dtype):
-    case = Case(m, 96, 256, backend.device)
+def test_bias_and_output_type_round_once(backend, quant_gemm, precision, m, dtype):
+    case = Case(m, 96, 256, backend.device, precision=precision)
     out = case.out(dtype)
-    assert f4gemm.quant_gemm(*case.floats, case.bias.to(dtype), out=out) is out
+    assert quant_gemm(*case.floats, case.bias.to(dtype), out=out) is out
     case.check(out, beta=1, bias=case.bias.to(dtype))
 
 
@@ -81,10 +116,10 @@ def test_an_old_out_argument_in_the_place_of_bias_is_not_read(backend, recwarn):
 
 @pytest.mark.parametrize("n", [1, 12, 24, 100])
 @pytest.mark.parametrize("m", [3, 40])
-def test_ragged_n_through_the_width_of_out(backend, m, n):
-    case, guards = Case(m, n, 256, backend.device), Guards()
+def test_ragged_n_through_the_width_of_out(backend, quant_gemm, precision, m, n):
+    case, guards = Case(m, n, 256, backend.device, precision=precision), Guards()
     out = guards.place(case.out(), output=True)
-    case.check(f4gemm.quant_gemm(*case.floats, out=out))
+    case.check(quant_gemm(*case.floats, out=out))
     guards.check()
 
 
@@ -96,12 +131,13 @@ def test_unshuffled_b(backend, shape):
 
 
 @pytest.mark.parametrize("m", [3, 40])
-def test_operands_as_a_checkpoint_holds_them(backend, m):
-    case = Case(m, 72, 288, backend.device)
-    plain = Options(b_shuffled=False, scales_shuffled=False)
+def test_operands_as_a_checkpoint_holds_them(backend, precision, m):
+    case = Case(m, 72, 288, backend.device, precision=precision)
+    plain = Options(b_shuffled=False, scales_shuffled=False, precision=precision)
     weights = case.plain_b, case.plain_b_scale
     case.check(calls.gemm(case.a, None, *weights, None, None, plain))
-    case.check(calls.gemm(case.packed, case.plain_a_scale, *weights, None, None, plain))
+    if precision == "w4a4":
+        case.check(calls.gemm(case.packed, case.plain_a_scale, *weights, None, None, plain))
 
 
 def test_leading_dimensions(backend):
@@ -113,16 +149,16 @@ def test_leading_dimensions(backend):
     assert torch.equal(f4gemm.quant_gemm(case.a[4], case.b, case.b_scale), result[1, 0, 1])
 
 
-def test_batches_that_are_not_one_matrix(backend):
-    case = Case(6, 64, 256, backend.device)
+def test_batches_that_are_not_one_matrix(backend, quant_gemm, precision):
+    case = Case(6, 64, 256, backend.device, precision=precision)
     a = case.a.view(2, 3, 256).transpose(0, 1).contiguous().transpose(0, 1)
     out = case.out().view(3, 2, 64).transpose(0, 1)
-    case.check(f4gemm.quant_gemm(a, case.b, case.b_scale, out=out))
+    case.check(quant_gemm(a, case.b, case.b_scale, out=out))
 
 
-def test_an_expanded_row(backend):
-    case = Case(1, 64, 256, backend.device)
-    for row in f4gemm.quant_gemm(case.a.expand(3, 256), case.b, case.b_scale):
+def test_an_expanded_row(backend, quant_gemm, precision):
+    case = Case(1, 64, 256, backend.device, precision=precision)
+    for row in quant_gemm(case.a.expand(3, 256), case.b, case.b_scale):
         case.check(row)
 
 
@@ -160,13 +196,14 @@ def test_surplus_splits_into_an_output_full_of_nan(backend, log2_k_split):
 
 @pytest.mark.parametrize("m", [4, 40])
 @pytest.mark.parametrize("value", [math.nan, -math.inf])
-def test_a_block_that_is_not_finite_spoils_only_its_row(backend, m, value):
-    case = Case(m, 64, 320, backend.device)
-    clean = f4gemm.quant_gemm(*case.floats)
+def test_a_block_that_is_not_finite_spoils_only_its_row(backend, quant_gemm, precision, m, value):
+    case = Case(m, 64, 320, backend.device, precision=precision)
+    clean = quant_gemm(*case.floats)
     case.a[2, 5] = value
-    result = f4gemm.quant_gemm(*case.floats)
+    result = quant_gemm(*case.floats)
     others = [row for row in range(m) if row != 2]
-    assert result[2].isnan().all()
+    unquantized_infinity = precision == "w4a16" and math.isinf(value)
+    assert (~result[2].isfinite() if unquantized_infinity else result[2].isnan()).all()
     assert torch.equal(result[others], clean[others])
 
 
@@ -194,14 +231,16 @@ def test_quantize_equals_the_torch_version(backend, dtype, shuffle):
         assert torch.equal(actual[1].cpu(), scales)
 
 
-def test_batch_invariant_rows_have_the_same_bits_at_any_m(backend, monkeypatch):
+def test_batch_invariant_rows_have_the_same_bits_at_any_m(
+    backend, quant_gemm, precision, monkeypatch
+):
     monkeypatch.setenv("F4GEMM_BATCH_INVARIANT", "1")
-    case = Case(70, 64, 2048, backend.device)
+    case = Case(70, 64, 2048, backend.device, precision=precision)
     # Blocks of very different sizes make the order of the sum show in float32.
     a = case.a * torch.logspace(-3, 3, 64, device=backend.device).repeat_interleave(32).bfloat16()
-    whole = f4gemm.quant_gemm(a, case.b, case.b_scale, out=case.out(torch.float32))
+    whole = quant_gemm(a, case.b, case.b_scale, out=case.out(torch.float32))
     for m in (1, 17, 33):
-        part = f4gemm.quant_gemm(a[:m], case.b, case.b_scale, out=case.out(torch.float32)[:m])
+        part = quant_gemm(a[:m], case.b, case.b_scale, out=case.out(torch.float32)[:m])
         assert torch.equal(part, whole[:m])
 
 

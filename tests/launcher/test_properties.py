@@ -1,4 +1,4 @@
-"""Any shape, stride, alignment, type, kernel and split: the result is right or the error is ours.
+"""Any shape, stride, type, precision, kernel and split: the result is right or the error is ours.
 
 The planted faults at the end show that the same check can fail.
 """
@@ -33,32 +33,35 @@ def sizes(largest, tile):
     return st.integers(1, largest) | st.integers(1, largest // tile).map(lambda n: n * tile)
 
 
-def kernels(arch):
+def kernels(arch, precision):
     if arch == "sm90":
-        problems = [GemmProblem.dense("quant_gemm", m, 256, 512) for m in (1, 40, 200)]
+        problems = [GemmProblem.dense("quant_gemm", m, 256, 512, precision) for m in (1, 40, 200)]
         configs = [c for p in problems for c in HOPPER.candidates(p, HOPPER.device)]
         return st.sampled_from(sorted({config.kernel for config in configs})[::7])
     families = {kernel.family: name for name, kernel in reversed(catalog.installed().items())}
-    return st.sampled_from([*families.values(), *GEMM_KERNELS])
+    theirs = list(families.values()) if precision == "w4a4" else []
+    ours = [name for name, (spec, *_) in GEMM_KERNELS.items() if spec.precision == precision]
+    return st.sampled_from(theirs + ours)
 
 
-def test_right_or_refused(backend):
+@pytest.mark.parametrize(("precision", "examples"), [("w4a4", 100), ("w4a8", 40), ("w4a16", 40)])
+def test_right_or_refused(backend, precision, examples):
     # On Hopper most examples compile a kernel, so shrinking a failure would take minutes.
     sparing = {"max_examples": 30, "phases": [hypothesis.Phase.generate]}
 
-    @hypothesis.settings(**(sparing if backend.name == "cuda" else {"max_examples": 100}))
+    @hypothesis.settings(**(sparing if backend.name == "cuda" else {"max_examples": examples}))
     @hypothesis.given(st.data())
     def holds(data):
-        check_a_random_call(backend, data.draw)
+        check_a_random_call(backend, precision, data.draw)
 
     holds()
 
 
-def check_a_random_call(backend, draw):
+def check_a_random_call(backend, precision, draw):
     m, n, k = draw(sizes(70, 16)), draw(sizes(300, 32)), 32 * draw(sizes(40, 8))
-    rounding = draw(st.sampled_from(["even", "up", "floor"]))
-    case = Case(m, n, k, backend.device, dtype=draw(floats), rounding=rounding)
-    kernel = draw(st.none() | kernels(backend.arch)) if backend.arch else None
+    rounding = draw(st.sampled_from(["even", "up", "floor"])) if precision == "w4a4" else "even"
+    case = Case(m, n, k, backend.device, dtype=draw(floats), rounding=rounding, precision=precision)
+    kernel = draw(st.none() | kernels(backend.arch, precision)) if backend.arch else None
     theirs = catalog.known().get(kernel)
     splittable = backend.arch and (theirs is None or theirs.family.splits_k)
     options = Options(
@@ -69,6 +72,7 @@ def check_a_random_call(backend, draw):
         scales_shuffled=draw(mostly),
         alpha=draw(st.sampled_from([1.0, 1.0, -0.75])),
         beta=0.5,
+        precision=precision,
     )
     guards = Guards()
 
@@ -76,9 +80,8 @@ def check_a_random_call(backend, draw):
         return guards.place(tensor, **draw(placements), **role)
 
     a_scale = case.a_scale if options.scales_shuffled else case.plain_a_scale
-    a, a_scale = (
-        (place(case.a), None) if draw(st.booleans()) else (place(case.packed), place(a_scale))
-    )
+    float_a = precision != "w4a4" or draw(st.booleans())
+    a, a_scale = (place(case.a), None) if float_a else (place(case.packed), place(a_scale))
     b = place(case.b if options.b_shuffled else case.plain_b)
     b_scale = place(case.b_scale if options.scales_shuffled else case.plain_b_scale)
     bias_rows = draw(st.sampled_from([0, 0, 1, m]))
