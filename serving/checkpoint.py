@@ -15,7 +15,7 @@ from f4gemm.serving import folder, hugging_face, patterns, schemes
 from f4gemm.serving.convert import checked_model, install
 from f4gemm.serving.folder import Stored
 from f4gemm.serving.linear import Linear, float_weight, is_float_layer
-from f4gemm.serving.weights import usable_device
+from f4gemm.serving.weights import PackedWeight, usable_device
 
 _FLOATS = ("BF16", "F16", "F32", "F64")
 _CACHE_SCALE = re.compile(r"\.([qkv]_scale|prob_output_scale|[qkv]_proj\.output_scale)$")
@@ -27,18 +27,21 @@ def load_checkpoint(
     model: nn.Module | None = None,
     *,
     device: torch.device | str | None = None,
+    precision: patterns.Precisions | None = None,
     allow_weight_only: bool = False,
     batch_invariant: bool = False,
 ) -> nn.Module:
     """Load an AMD Quark or compressed-tensors MXFP4 folder into `model`, and return that.
 
-    Packed layers become `Linear`, with the checkpoint's rounding rule. `model` may have its
-    parameters on the meta device; without one, transformers builds it from config.json. The whole
-    checkpoint is checked against the model before anything changes.
+    Packed layers become `Linear`. `model` may have its parameters on the meta device; without one,
+    transformers builds it from config.json. The whole checkpoint is checked against the model
+    before anything changes.
 
-    f4gemm always quantizes activations. A weight-only checkpoint was not calibrated for that, and
-    loads only with `allow_weight_only`.
+    Each layer runs at the precision that the checkpoint declares, unless `precision` names another,
+    as in `quantize_model`. `allow_weight_only` runs weight-only layers at `"w4a4"`.
     """
+    if allow_weight_only and precision is not None:
+        raise ArgumentError("allow_weight_only and precision both choose a precision; pass one")
     source = _folder(path)
     if not source.is_dir():
         raise ArgumentError(
@@ -50,18 +53,22 @@ def load_checkpoint(
     with folder.opened(source) as stored:
         given = hugging_face.empty_model(source) if model is None else model
         model = checked_model(given)
-        layers = {
-            name: _empty_layer(model, name, stored, scheme, allow_weight_only, batch_invariant)
-            for name in (key.removesuffix(".weight_scale") for key in stored)
-            if f"{name}.weight_scale" in stored
-        }
-        if not layers:
+        packed = [key.rpartition(".")[0] for key in stored if key.endswith(".weight_scale")]
+        if not packed:
             raise ArgumentError(f"{source} holds no weight_scale tensor, so no MXFP4 layer")
+        layers = {name: _empty_layer(model, name, stored, scheme) for name in packed}
+        chosen = patterns.precisions({} if precision is None else precision, [[n] for n in packed])
+        for name, layer in layers.items():
+            if allow_weight_only and layer.precision == "w4a16":
+                layer.precision = "w4a4"
+            elif chosen.get(name, layer.precision) != layer.precision:
+                layer.rounding, layer.precision = "even", chosen[name]
+            layer.batch_invariant = batch_invariant
         dense = _dense_tensors(model, layers, stored, scheme)
 
         for name, layer in layers.items():
-            held = _held(model.get_submodule(name))
-            place = target or _real(held.device)
+            held = _weight_of(model, name).device
+            place = target or (torch.device("cpu") if held.type == "meta" else held)
             state = {
                 key: stored[f"{name}.{key}"].read().to(place, copy=key == "bias")
                 for key in _keys(layer, scheme)
@@ -77,19 +84,19 @@ def save_checkpoint(model: nn.Module, path: str | PathLike[str]) -> None:
     """Write a converted model to a new folder, in AMD Quark's format."""
     model = checked_model(model)
     modules = dict(model.named_modules(remove_duplicate=False))
-    roundings = {
-        name: module.rounding
+    layers = {
+        name: schemes.Activations(module.precision, module.rounding)
         for name, module in modules.items()
         if name and isinstance(module, Linear)
     }
-    if not roundings:
+    if not layers:
         raise ArgumentError("model has no f4gemm.Linear inside it; call quantize_model first")
     tensors = {}
     for tensor, names in _tied(model.state_dict(keep_vars=True)):
         if tensor.is_meta:
             raise ArgumentError(f"{names[0]} is on the meta device; load its weights first")
         # A float tensor is stored once however many names it has; a packed layer is stored whole.
-        for name in names if names[0].rpartition(".")[0] in roundings else names[:1]:
+        for name in names if names[0].rpartition(".")[0] in layers else names[:1]:
             tensors[name] = tensor.detach() if name == names[0] else tensor.clone()
     exclude = [
         name
@@ -98,17 +105,12 @@ def save_checkpoint(model: nn.Module, path: str | PathLike[str]) -> None:
     ]
     documents = hugging_face.documents(model)
     config = documents.setdefault(folder.CONFIG, {})
-    config["quantization_config"] = schemes.quark_config(roundings, exclude)
+    config["quantization_config"] = schemes.quark_config(layers, exclude)
     folder.write(_folder(path).resolve(), tensors, documents)
 
 
 def _empty_layer(
-    model: nn.Module,
-    name: str,
-    stored: Mapping[str, Stored],
-    scheme: schemes.Scheme,
-    allow_weight_only: bool,
-    batch_invariant: bool,
+    model: nn.Module, name: str, stored: Mapping[str, Stored], scheme: schemes.Scheme
 ) -> Linear:
     """The layer that will replace `name`, on the meta device, once its tensors are seen to fit."""
     try:
@@ -122,22 +124,9 @@ def _empty_layer(
         raise ArgumentError(
             f"{name} is packed, yet quantization_config excludes it; mend that list"
         )
-    rounding = scheme.activation_rounding(name)
-    if rounding is None and not allow_weight_only:
-        raise ArgumentError(
-            f"the checkpoint is weight-only ({name} has no activation scheme), and f4gemm also "
-            "quantizes activations, which costs accuracy; to accept that, pass "
-            "allow_weight_only=True"
-        )
-    if isinstance(old, Linear):
-        n, k = old.out_features, old.in_features
-    else:
-        n, k = float_weight(name, old).shape
-    layer = Linear(
-        *(k, n, old.bias is not None, "meta"),
-        rounding=rounding or "even",
-        batch_invariant=batch_invariant,
-    )
+    precision, rounding = scheme.activations(name)
+    n, k = _weight_of(model, name).shape
+    layer = Linear(k, n, old.bias is not None, "meta", precision=precision, rounding=rounding)
     blocks = ceil_div(k, BLOCK)
     forms: tuple[Mapping[str, tuple[int, ...]], ...] = (
         {"U8": (n, blocks * BLOCK_BYTES), "F4": (n, blocks * BLOCK)},
@@ -180,6 +169,8 @@ def _dense_tensors(
                 "build the model with real buffers, or pass no model"
             )
     packed = {f"{name}.{key}" for name, layer in layers.items() for key in _keys(layer, scheme)}
+    # Scales computed on each call replace the ones that were calibrated for fp8 activations.
+    packed |= {f"{n}.input_scale" for n in layers if scheme.activations(n).precision == "w4a8"}
     _check_surplus(model, stored.keys() - wanted.keys() - packed)
     return dense
 
@@ -245,12 +236,9 @@ def _keys(layer: Linear, scheme: schemes.Scheme) -> list[str]:
     return [scheme.weight_name, "weight_scale"] + ["bias"] * (layer.bias is not None)
 
 
-def _held(layer: nn.Module) -> Tensor:
-    return layer.shuffled_weight if isinstance(layer, Linear) else float_weight("layer", layer)
-
-
-def _real(device: torch.device) -> torch.device:
-    return torch.device("cpu") if device.type == "meta" else device
+def _weight_of(model: nn.Module, name: str) -> Tensor | PackedWeight:
+    layer = model.get_submodule(name)
+    return layer.packed_weight if isinstance(layer, Linear) else float_weight(name, layer)
 
 
 def _folder(path: str | PathLike[str]) -> Path:

@@ -18,17 +18,22 @@ def quantize_model(
     model: Model,
     exclude: Iterable[str] | str | None = None,
     *,
+    precision: patterns.Precisions = "w4a4",
     rounding: Rounding = "even",
     batch_invariant: bool = False,
 ) -> Model:
     """Convert the linear layers of a torch or Hugging Face model in place, and return it.
 
     `exclude` holds names or parts of names (`"down_proj"`), globs, and `re:` patterns. By default
-    only the output head stays in floating point; `exclude=()` converts that too. Each float layer
-    is released before the next is converted. After an error in the arguments nothing has changed.
+    only the output head stays in floating point; `exclude=()` converts that too. `precision` is one
+    for all layers, or a dict from such patterns: the first that matches decides, else `"w4a4"`.
+
+    Each float layer is released before the next is converted. After an error in the arguments
+    nothing has changed.
     """
     plain = checked_model(model)
     chosen = _chosen(plain, exclude)
+    precisions = patterns.precisions({} if precision == "w4a4" else precision, chosen)
     for names in chosen:
         weight = float_weight(names[0], plain.get_submodule(names[0]))
         if weight.is_meta:
@@ -42,7 +47,10 @@ def quantize_model(
         del weight
     for names in chosen:
         layer = Linear.from_float(
-            plain.get_submodule(names[0]), rounding=rounding, batch_invariant=batch_invariant
+            plain.get_submodule(names[0]),
+            precision=precisions.get(names[0], "w4a4"),
+            rounding=rounding,
+            batch_invariant=batch_invariant,
         )
         for name in names:
             install(plain, name, layer)

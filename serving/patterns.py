@@ -1,10 +1,14 @@
-"""How exclusion lists name layers."""
+"""How exclusion lists and per-layer precisions name layers."""
 
 import re
-from collections.abc import Iterable
+import warnings
+from collections.abc import Iterable, Mapping, Sequence
 from fnmatch import fnmatchcase
 
-from f4gemm._errors import ArgumentError
+from f4gemm._errors import ArgumentError, F4gemmWarning
+from f4gemm.quant.constants import Precision, check_precision
+
+Precisions = Precision | Mapping[str, Precision]  # for every layer, or by pattern
 
 
 def checked(name: str, patterns: object) -> list[str]:
@@ -37,3 +41,17 @@ def matches(layer: str, pattern: str) -> bool:
 def covers(layer: str, pattern: str) -> bool:
     """As people mean it: also a run of whole parts, such as `down_proj` or `layers.0`."""
     return f".{pattern}." in f".{layer}." or matches(layer, pattern)
+
+
+def precisions(wanted: Precisions, layers: Sequence[Sequence[str]]) -> dict[str, Precision]:
+    """The precision of each layer, by its first name, from the first pattern that covers any."""
+    chosen: dict[str, Precision] = {}
+    for pattern, precision in (wanted if isinstance(wanted, Mapping) else {"*": wanted}).items():
+        check_precision(precision)
+        checked("precision", [pattern])
+        covered = {names[0] for names in layers if any(covers(name, pattern) for name in names)}
+        if covered <= chosen.keys():
+            message = f"precision {precision!r} for {pattern!r} applies to no layer being converted"
+            warnings.warn(message, F4gemmWarning, stacklevel=3)
+        chosen = dict.fromkeys(covered, precision) | chosen
+    return chosen

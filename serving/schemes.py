@@ -1,10 +1,10 @@
 """A checkpoint's `quantization_config`: what AMD Quark and compressed-tensors say of a layer."""
 
 from collections.abc import Mapping
-from typing import Any, NoReturn, Protocol
+from typing import Any, NamedTuple, NoReturn, Protocol
 
 from f4gemm._errors import ArgumentError
-from f4gemm.quant.constants import BLOCK, ROUNDING_CARRY, Rounding
+from f4gemm.quant.constants import BLOCK, ROUNDING_CARRY, Precision, Rounding
 from f4gemm.serving import patterns
 
 Json = Mapping[str, Any]
@@ -15,12 +15,19 @@ _COMPRESSED_FORMAT = "mxfp4-pack-quantized"
 _READABLE = f"f4gemm reads MXFP4 from AMD Quark and from compressed-tensors ({_COMPRESSED_FORMAT})"
 
 
+class Activations(NamedTuple):
+    """What a layer does with its input. Any kind of fp8 counts as MXFP8."""
+
+    precision: Precision
+    rounding: Rounding = "even"
+
+
 class Scheme(Protocol):
     weight_name: str
     exclude: list[str]
 
-    def activation_rounding(self, layer: str) -> Rounding | None:
-        """The layer's scale rule, or None if it is weight-only. Raises for any other format."""
+    def activations(self, layer: str) -> Activations:
+        """What the checkpoint declares. Raises for a format that we do not compute."""
 
 
 def read(config: Json) -> Scheme:
@@ -43,15 +50,15 @@ def read(config: Json) -> Scheme:
     return _CompressedTensors(found)
 
 
-def quark_config(roundings: Mapping[str, Rounding], exclude: list[str]) -> dict[str, Any]:
-    """The `quantization_config` for layers with these scale rules, in Quark's terms."""
-    usual = next(iter(roundings.values()))
+def quark_config(layers: Mapping[str, Activations], exclude: list[str]) -> dict[str, Any]:
+    """The `quantization_config` for these layers, in Quark's terms."""
+    usual = next(iter(layers.values()))
     return {
         "quant_method": "quark",
         "quant_mode": "eager_mode",
-        "global_quant_config": _quark_layer(usual),
+        "global_quant_config": _quark_layer(*usual),
         "layer_quant_config": {
-            layer: _quark_layer(rule) for layer, rule in roundings.items() if rule != usual
+            layer: _quark_layer(*own) for layer, own in layers.items() if own != usual
         },
         "layer_type_quant_config": {},
         "exclude": exclude,
@@ -66,7 +73,7 @@ def quark_config(roundings: Mapping[str, Rounding], exclude: list[str]) -> dict[
     }
 
 
-def _quark_layer(rounding: Rounding) -> dict[str, Any]:
+def _quark_layer(precision: Precision, rounding: Rounding) -> dict[str, Any]:
     tensor = _QUARK_MXFP4 | {
         "qscheme": "per_group",
         "ch_axis": -1,
@@ -76,9 +83,12 @@ def _quark_layer(rounding: Rounding) -> dict[str, Any]:
         "scale_calculation_mode": rounding,
         "symmetric": None,
     }
+    mxfp4 = tensor | {"is_dynamic": True}
+    # Of Quark's rules, only "ceil" never saturates, as ours for MXFP8 never does.
+    mxfp8 = mxfp4 | {"dtype": "fp8_e4m3", "scale_calculation_mode": "ceil"}
     return {
         "weight": tensor | {"is_dynamic": False},
-        "input_tensors": tensor | {"is_dynamic": True},
+        "input_tensors": {"w4a4": mxfp4, "w4a8": mxfp8, "w4a16": None}[precision],
         "output_tensors": None,
         "bias": None,
     }
@@ -101,19 +111,21 @@ class _Quark:
             config, "global_quant_config"
         )
 
-    def activation_rounding(self, layer: str) -> Rounding | None:
+    def activations(self, layer: str) -> Activations:
         named = (spec for key, spec in self._by_name.items() if patterns.matches(layer, key))
         spec = next(named, self._usual)
         _require(f"{layer}'s weight", spec.get("weight"), _QUARK_MXFP4)
         if (inputs := spec.get("input_tensors")) is None:
-            return None
+            return Activations("w4a16")
+        if isinstance(inputs, Mapping) and inputs.get("dtype") in ("fp8_e4m3", "fp8_e5m2"):
+            return Activations("w4a8")
         _require(f"{layer}'s input_tensors", inputs, _QUARK_MXFP4)
         if inputs.get("is_dynamic") is False:
             _other_format(f"{layer}'s input_tensors.is_dynamic", False)
         mode = inputs.get("scale_calculation_mode") or "even"
         for rounding in ROUNDING_CARRY:
             if mode == rounding:
-                return rounding
+                return Activations("w4a4", rounding)
         raise ArgumentError(
             f"{layer} was calibrated with scale_calculation_mode {mode!r}; "
             f"f4gemm has only {', '.join(map(repr, ROUNDING_CARRY))}"
@@ -139,21 +151,26 @@ class _CompressedTensors:
             for target in patterns.checked("targets", group.get("targets") or "Linear")
         }
 
-    def activation_rounding(self, layer: str) -> Rounding | None:
+    def activations(self, layer: str) -> Activations:
         if not self._by_target:  # the format alone, which promises nothing of activations
-            return None
+            return Activations("w4a16")
         # A name goes before a pattern, and a pattern before the class.
         matching = [target for target in self._by_target if patterns.matches(layer, target)]
         target = layer if layer in matching else next(iter(matching), "Linear")
         if (group := self._by_target.get(target)) is None:
             raise ArgumentError(f"{layer} is packed, but none of config_groups targets it")
         _require(f"{layer}'s weights", group.get("weights"), _COMPRESSED_MXFP4)
-        if (inputs := group.get("input_activations")) is None:
-            return None
-        _require(f"{layer}'s input_activations", inputs, _COMPRESSED_MXFP4)
-        if inputs.get("dynamic") is False:
-            _other_format(f"{layer}'s input_activations.dynamic", False)
-        return "even"
+        return compressed_tensors_activations(layer, group.get("input_activations"))
+
+
+def compressed_tensors_activations(layer: str, inputs: object) -> Activations:
+    if inputs is None:
+        return Activations("w4a16")
+    if isinstance(inputs, Mapping) and (inputs.get("type"), inputs.get("num_bits")) == ("float", 8):
+        return Activations("w4a8")
+    if _require(f"{layer}'s input_activations", inputs, _COMPRESSED_MXFP4).get("dynamic") is False:
+        _other_format(f"{layer}'s input_activations.dynamic", False)
+    return Activations("w4a4")
 
 
 def _part(config: Json, key: str) -> Json:
@@ -163,12 +180,13 @@ def _part(config: Json, key: str) -> Json:
     return part
 
 
-def _require(name: str, spec: object, expected: Json) -> None:
+def _require(name: str, spec: object, expected: Json) -> Json:
     if not isinstance(spec, Mapping):
         _other_format(name, spec)
     for key, value in expected.items():
         if spec.get(key) != value:
             _other_format(f"{name}.{key}", spec.get(key))
+    return spec
 
 
 def _other_format(field: str, value: object) -> NoReturn:

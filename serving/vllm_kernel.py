@@ -7,7 +7,10 @@ import torch
 from torch import Tensor
 
 from f4gemm._errors import MissingDependencyError
-from f4gemm.serving import weights
+from f4gemm.gpus import GPUS, gpu_titles
+from f4gemm.launcher import backends
+from f4gemm.quant.constants import Precision
+from f4gemm.serving import schemes, weights
 from f4gemm.serving.layer_call import multiply, options_by_dtype
 from f4gemm.serving.warmup import Call, load_kernels, one_row_call
 
@@ -26,8 +29,7 @@ except ImportError as error:
         "pip install vllm==0.35.0, or unset the variable"
     ) from error
 
-# vLLM gives gfx950 the capability 9.5.
-_CAPABILITY = {platforms.PlatformEnum.CUDA: 90, platforms.PlatformEnum.ROCM: 95}
+_PLATFORMS = platforms.PlatformEnum.CUDA, platforms.PlatformEnum.ROCM
 
 
 class F4gemmLinearKernel(MxFp4LinearKernel):  # type: ignore[misc]
@@ -35,18 +37,16 @@ class F4gemmLinearKernel(MxFp4LinearKernel):  # type: ignore[misc]
 
     @classmethod
     def is_supported(cls, compute_capability: int | None = None) -> tuple[bool, str | None]:
-        platform = platforms.current_platform
-        if (needed := _CAPABILITY.get(platform._enum)) is not None:
-            if compute_capability is None and (found := platform.get_device_capability()):
-                compute_capability = found.to_int()
-            if compute_capability == needed:
-                return True, None
-        return False, "f4gemm has kernels only for gfx950 and Hopper GPUs"
+        # vLLM asks in the worker, of its own GPU. A capability alone does not tell whose it is.
+        has_gpu = platforms.current_platform._enum in _PLATFORMS
+        if has_gpu and backends.architecture(torch.device("cuda")) in GPUS:
+            return True, None
+        return False, f"f4gemm has kernels only for {gpu_titles(' and ')} GPUs"
 
     @classmethod
     def can_implement(cls, config: Any) -> tuple[bool, str | None]:
         if config.activation_quant_key != kMxfp4Dynamic:
-            return False, "f4gemm always quantizes activations to MXFP4"
+            return False, "f4gemm's plugin serves only requests for MXFP4 activations"
         return True, None
 
     @classmethod
@@ -54,17 +54,17 @@ class F4gemmLinearKernel(MxFp4LinearKernel):  # type: ignore[misc]
         return True
 
     def process_weights_after_loading(self, layer: Any) -> None:
-        packed = weights.shuffled(layer.weight.data, layer.weight_scale.data)
-        options = options_by_dtype(packed.shape[0], "even", bool(envs.VLLM_BATCH_INVARIANT), "w4a4")
-        weight, scale = packed._values, packed._scales
-        replace_parameter(layer, "weight", weight)
-        replace_parameter(layer, "weight_scale", scale)
+        weight = weights.shuffled(layer.weight.data, layer.weight_scale.data)
+        invariant = bool(envs.VLLM_BATCH_INVARIANT)
+        options = options_by_dtype(weight.shape[0], "even", invariant, _declared_precision(layer))
+        replace_parameter(layer, "weight", weight._values)
+        replace_parameter(layer, "weight_scale", weight._scales)
         layer.f4gemm_options = options
 
         dtype = getattr(layer, "params_dtype", None) or torch.get_default_dtype()
         # A layer may hold a bias that it adds elsewhere, or on one rank only.
         for bias in (None, getattr(layer, "bias", None)):
-            _warm(one_row_call(weight, scale, bias, options[dtype]))
+            _warm(one_row_call(weight, bias, options[dtype]))
 
     def apply_weights(self, layer: Any, x: Tensor, bias: Tensor | None = None) -> Tensor:
         return multiply(x, layer.weight, layer.weight_scale, bias, layer.f4gemm_options[x.dtype])
@@ -72,7 +72,7 @@ class F4gemmLinearKernel(MxFp4LinearKernel):  # type: ignore[misc]
 
 def register() -> None:
     """Put the kernel first: vLLM appends it, and takes the first that is usable."""
-    for platform in _CAPABILITY:
+    for platform in _PLATFORMS:
         if F4gemmLinearKernel not in _POSSIBLE_MXFP4_KERNELS.get(platform, ()):
             register_linear_kernel(F4gemmLinearKernel, platform, "mxfp4")
         kernels = _POSSIBLE_MXFP4_KERNELS[platform]
@@ -80,6 +80,16 @@ def register() -> None:
     # vLLM keys its cache of compiled graphs on these. A graph compiled for another kernel would
     # misread our shuffled weights.
     envs.environment_variables["F4GEMM_VLLM"] = lambda: True
+
+
+def _declared_precision(layer: Any) -> Precision:
+    """For compressed-tensors, vLLM asks for MXFP4 activations even if the checkpoint has none."""
+    config = getattr(layer, "quant_config", None)
+    if config is None or config.get_name() != "compressed-tensors":
+        return "w4a4"
+    inputs = config.get_scheme_dict(layer, layer.prefix).get("input_activations")
+    declared = inputs and inputs.model_dump()
+    return schemes.compressed_tensors_activations(layer.prefix, declared).precision
 
 
 @cache

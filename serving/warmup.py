@@ -18,7 +18,9 @@ from f4gemm.launcher.select import plan_call
 from f4gemm.plan.launches import Kernel, Plan
 from f4gemm.plan.problems import MAX_M, GemmProblem
 from f4gemm.quant.checks import FLOAT_DTYPES
+from f4gemm.quant.constants import Precision, check_precision
 from f4gemm.serving.linear import Linear, whole_number
+from f4gemm.serving.weights import PackedWeight
 
 BATCH_SIZES = range(1, 8193)
 
@@ -30,12 +32,14 @@ def warmup(
     batch_sizes: Iterable[int] | int | None = None,
     *,
     dtype: torch.dtype | None = None,
+    precision: Precision | None = None,
 ) -> int:
     """Compile and load every kernel that the `Linear` layers of `model` use at these batch sizes.
 
     A batch size is the number of rows that a layer sees: tokens, over all sequences. The default is
-    every size to 8192. `dtype` is that of the activations; by default, that of the
-    model's float tensors, or bfloat16. Nothing is launched or allocated on the GPU.
+    every size to 8192. `dtype` is that of the activations; by default, that of the model's float
+    tensors, or bfloat16. `precision` is by default each layer's own; name another to switch to it
+    later. Nothing is launched or allocated on the GPU.
 
     Returns the number of distinct kernels, which is 0 on the reference backend.
     """
@@ -47,20 +51,24 @@ def warmup(
     if dtype not in (None, *FLOAT_DTYPES):
         raise ArgumentError(f"dtype is {dtype!r}; pass torch.bfloat16, float16 or float32")
     dtype = dtype or _float_dtype(model)
-    calls = {
-        one_row_call(layer.shuffled_weight, layer.shuffled_scale, layer.bias, layer._options[dtype])
-        for layer in layers
-    }
+    calls = set()
+    for layer in layers:
+        options = layer._options[dtype]
+        if precision is not None and precision != layer.precision:
+            check_precision(precision)
+            options = options._replace(precision=precision, rounding="even")
+        calls.add(one_row_call(layer.packed_weight, layer.bias, options))
     return load_kernels(calls, _sizes(batch_sizes))
 
 
-def one_row_call(weight: Tensor, scale: Tensor, bias: Tensor | None, options: Options) -> Call:
+def one_row_call(weight: PackedWeight, bias: Tensor | None, options: Options) -> Call:
     """What a layer asks of the GEMM for one row. Layers that ask the same share their kernels."""
-    if weight.is_meta:
+    if weight.device.type == "meta":
         raise ArgumentError("a layer is on the meta device; load its weights before the warmup")
-    x = torch.empty(1, weight.shape[1] * 2, dtype=options.out_dtype, device="meta")
+    values, scales = weight._values.to("meta"), weight._scales.to("meta")
+    x = torch.empty(1, values.shape[1] * 2, dtype=options.out_dtype, device="meta")
     bias = None if bias is None else bias.to("meta")
-    operands = validate.Tensors(x, None, weight.to("meta"), scale.to("meta"), bias, None)
+    operands = validate.Tensors(x, None, values, scales, bias, None)
     return weight.device, validate.gemm_problem(operands, options)
 
 

@@ -35,12 +35,15 @@ FUNCTIONS = {
     "Activation": "(name, alpha=None, beta=None, linear_beta=None)",
     "pack": "(weight, *, rounding='even')",
     "linear": "(a, w, bias=None, *, precision='w4a4', out=None, rounding='even', kernel=None)",
-    "quantize_model": "(model, exclude=None, *, rounding='even', batch_invariant=False)",
+    "quantize_model": (
+        "(model, exclude=None, *, precision='w4a4', rounding='even', batch_invariant=False)"
+    ),
     "load_checkpoint": (
-        "(path, model=None, *, device=None, allow_weight_only=False, batch_invariant=False)"
+        "(path, model=None, *, device=None, precision=None, allow_weight_only=False, "
+        "batch_invariant=False)"
     ),
     "save_checkpoint": "(model, path)",
-    "warmup": "(model, batch_sizes=None, *, dtype=None)",
+    "warmup": "(model, batch_sizes=None, *, dtype=None, precision=None)",
 }
 ERRORS = {"Error", "ArgumentError", "LaunchError", "MissingDependencyError", "F4gemmWarning"}
 

@@ -36,6 +36,10 @@ COMPRESSED = {
     },
     "ignore": ["lm_head", "re:.*gate$"],
 }
+QUARK_INPUT = "global_quant_config/input_tensors"
+COMPRESSED_INPUT = "config_groups/group_0/input_activations"
+FP8 = {"dtype": "fp8_e4m3", "qscheme": "per_tensor", "is_dynamic": False}
+FLOAT8 = {"num_bits": 8, "type": "float", "strategy": "tensor", "dynamic": False}
 UP = "layers.0.up_proj"
 
 
@@ -70,9 +74,9 @@ def write(path, config, *, shards=1, rounding="even", change=None):
     return path
 
 
-def check(model, rounding="even"):
+def check(model, rounding="even", precision="w4a4"):
     torch.testing.assert_close(
-        model(TOKENS), fake_quantized(Tiny(), FLOAT_LAYERS, rounding)(TOKENS)
+        model(TOKENS), fake_quantized(Tiny(), FLOAT_LAYERS, rounding, precision)(TOKENS)
     )
     assert model.lm_head.weight is model.embed.weight
 
@@ -127,10 +131,60 @@ def test_the_rounding_rule_is_the_checkpoints(tmp_path):
         {"quant_method": "compressed-tensors", "format": "mxfp4-pack-quantized"},
     ],
 )
-def test_weight_only_loads_only_when_allowed(tmp_path, config):
-    with pytest.raises(ArgumentError, match=r"weight-only.*allow_weight_only=True"):
-        load_checkpoint(write(tmp_path, config), Tiny())
-    check(load_checkpoint(tmp_path, Tiny(7), allow_weight_only=True))
+def test_weight_only_runs_as_declared_unless_it_is_allowed_to_run_as_w4a4(tmp_path, config):
+    check(load_checkpoint(write(tmp_path, config), Tiny(7)), precision="w4a16")
+    check(load_checkpoint(tmp_path, Tiny(7), allow_weight_only=True), precision="w4a4")
+
+
+@pytest.mark.parametrize(
+    ("config", "path", "inputs"),
+    [
+        (QUARK, QUARK_INPUT, FP8),
+        (QUARK, QUARK_INPUT, FP8 | {"qscheme": "per_channel", "is_dynamic": True}),
+        (QUARK, QUARK_INPUT, FP4 | {"dtype": "fp8_e4m3", "is_dynamic": True}),
+        (COMPRESSED, COMPRESSED_INPUT, FLOAT8),
+        (COMPRESSED, COMPRESSED_INPUT, FLOAT8 | {"strategy": "token", "dynamic": True}),
+        (COMPRESSED, COMPRESSED_INPUT, FLOAT4 | {"num_bits": 8, "dynamic": True}),
+    ],
+)
+def test_any_fp8_runs_as_w4a8(tmp_path, config, path, inputs):
+    static = inputs in (FP8, FLOAT8)
+    scales = {f"{UP}.input_scale": torch.tensor(0.01)} if static else None
+    write(tmp_path, changed(config, path, inputs), change=scales)
+    check(load_checkpoint(tmp_path, Tiny(7)), precision="w4a8")
+    check(load_checkpoint(tmp_path, Tiny(7), allow_weight_only=True), precision="w4a8")
+    check(load_checkpoint(tmp_path, Tiny(7), precision="w4a16"), precision="w4a16")
+
+
+@pytest.mark.parametrize(
+    "config",
+    [
+        changed(
+            QUARK,
+            "layer_quant_config",
+            {UP: {"weight": FP4}, "*.down_proj": {"weight": FP4, "input_tensors": FP8}},
+        ),
+        changed(
+            changed(COMPRESSED, "config_groups/a16", {"targets": [UP], "weights": FLOAT4}),
+            "config_groups/a8",
+            {"targets": ["re:.*down_proj"], "weights": FLOAT4, "input_activations": FLOAT8},
+        ),
+    ],
+    ids=["quark", "compressed"],
+)
+def test_each_layer_has_its_own_precision_and_a_pattern_overrides_it(tmp_path, config):
+    own = {UP: "w4a16", "layers.1.up_proj": "w4a4"}
+    own |= dict.fromkeys(["layers.0.down_proj", "layers.1.down_proj"], "w4a8")
+    check(load_checkpoint(write(tmp_path, config), Tiny(7)), precision=own.get)
+    own |= dict.fromkeys(["layers.1.up_proj", "layers.1.down_proj"], "w4a16")
+    check(load_checkpoint(tmp_path, Tiny(7), precision={"layers.1": "w4a16"}), precision=own.get)
+
+
+def test_another_precision_replaces_the_rounding_rule_too(tmp_path):
+    config = changed(QUARK, f"{QUARK_INPUT}/scale_calculation_mode", "floor")
+    write(tmp_path, config, rounding="floor")
+    check(load_checkpoint(tmp_path, Tiny(7), precision="w4a8"), "floor", "w4a8")
+    check(load_checkpoint(tmp_path, Tiny(7), precision="w4a4"), "floor", "w4a4")
 
 
 def test_scales_for_an_fp8_cache_are_left_with_a_warning(tmp_path):
@@ -164,7 +218,8 @@ def refused(path, message):
         (QUARK, "exclude", ["*.down_proj"], "down_proj is packed, yet .* excludes it"),
         (QUARK, "exclude", ["re:["], "no regular expression"),
         (COMPRESSED, "format", "nvfp4-pack-quantized", "another format.*nvfp4"),
-        (COMPRESSED, "config_groups/group_0/input_activations/num_bits", 8, "num_bits is 8"),
+        (COMPRESSED, COMPRESSED_INPUT, FLOAT8 | {"type": "int"}, "num_bits is 8"),
+        (QUARK, QUARK_INPUT, FP8 | {"dtype": "int8"}, "another format.*int8"),
         (COMPRESSED, "config_groups/group_0/targets", ["re:.*up_proj"], "none of config_groups"),
         (COMPRESSED, "transform_config", {"config_groups": {}}, "does not rotate"),
     ],
@@ -183,6 +238,7 @@ def test_other_formats_are_named(tmp_path, config, path, value, message):
         ({f"{UP}.weight": torch.zeros(96, 16).byte()}, r"takes U8 \[96, 32\]"),
         ({"embed.weight": torch.zeros(41, 64)}, r"embed.weight is F32 \[41, 64\]"),
         ({f"{UP}.input_rotation": torch.eye(32)}, "no use for 1 .*input_rotation"),
+        ({f"{UP}.input_scale": torch.ones(1)}, "no use for 1 .*input_scale"),
         ({"layers.1.down_proj.bias": torch.zeros(64)}, "no use for 1 .*down_proj.bias"),
         ({"layers.2.up_proj.weight_scale": torch.ones(1)}, "no layer of that name"),
     ],
@@ -216,6 +272,10 @@ def test_bad_arguments(tmp_path):
     refused(Tiny(), "path is a Tiny")
     with pytest.raises(ArgumentError, match="device is 'gpu'"):
         load_checkpoint(write(tmp_path, QUARK), Tiny(), device="gpu")
+    with pytest.raises(ArgumentError, match="'fp8'; pass one of 'w4a4', 'w4a8', 'w4a16'"):
+        load_checkpoint(tmp_path, Tiny(), precision="fp8")
+    with pytest.raises(ArgumentError, match="allow_weight_only and precision"):
+        load_checkpoint(tmp_path, Tiny(), precision="w4a16", allow_weight_only=True)
     with pytest.raises(ArgumentError, match="quantize_model first"):
         save_checkpoint(Tiny(), tmp_path / "new")
 
@@ -225,6 +285,8 @@ def test_what_we_save_loads_to_the_same_bits(tmp_path, monkeypatch, shard_bytes)
     monkeypatch.setattr(folder, "SHARD_BYTES", shard_bytes)
     model = f4gemm.quantize_model(Tiny(), ["lm_head", "gate"], rounding="up")
     model.layers[1]["down_proj"].rounding = "floor"
+    for name, precision in ((UP, "w4a8"), ("layers.1.up_proj", "w4a16")):
+        model.get_submodule(name).rounding, model.get_submodule(name).precision = "even", precision
     save_checkpoint(model, tmp_path / "a" / "b")
     files = list((tmp_path / "a" / "b").glob("*.safetensors"))
     assert (len(files) > 1) == (shard_bytes == 8000)

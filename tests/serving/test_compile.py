@@ -31,9 +31,9 @@ def compiled(function, backend="aot_eager", **options):
     return torch.compile(function, backend=backend, fullgraph=True, **options)
 
 
-def mlp(device):
+def mlp(device, precision="w4a4"):
     up, down = float_linear(K, K, device=device), float_linear(N, K, device=device, seed=2)
-    return nn.Sequential(Linear.from_float(up), nn.ReLU(), Linear.from_float(down))
+    return f4gemm.quantize_model(nn.Sequential(up, nn.ReLU(), down), precision=precision)
 
 
 @devices
@@ -43,7 +43,7 @@ def test_opcheck(device):
     weights = case.b, case.b_scale
     for operator, arguments in [
         (op.linear, (case.a, *weights, case.bias, N, "even", False)),
-        (op.linear, (case.a, *weights, None, N, "even", True, "w4a4")),
+        (op.linear, (case.a, *weights, None, N, "even", True, "w4a16")),
         (op.gemm, (*floats, *weights, case.bias)),
         (op.gemm, (*packed, *weights, None)),
         (op.gemm_into, (*floats, *weights, case.bias, case.out().zero_())),
@@ -64,12 +64,13 @@ def test_opcheck_with_every_option_and_a_gradient():
 
 def test_the_schema_follows_options():
     declared = {a.name: a.default_value for a in torch.ops.f4gemm.gemm.default._schema.arguments}
-    assert list(declared.items())[5:] == list(Options._field_defaults.items())[:-1]
+    fields = [item for item in Options._field_defaults.items() if item[0] != "names"]
+    assert list(declared.items())[5:] == fields
 
 
 @devices
-def test_one_graph_serves_every_m(device):
-    model = mlp(device)
+def test_one_graph_serves_every_m(device, precision):
+    model = mlp(device, precision)
     fast = compiled(model, dynamic=True)
     for m in SIZES:
         x = randn(m, K, seed=m, device=device)
@@ -166,8 +167,8 @@ def test_make_fx_records_the_layer_and_not_its_result():
     assert torch.equal(graph(randn(5, K, seed=9)), model(randn(5, K, seed=9)))
 
 
-def test_export():
-    model, rows = mlp("cpu"), torch.export.Dim("rows")
+def test_export(precision):
+    model, rows = mlp("cpu", precision), torch.export.Dim("rows")
     program = torch.export.export(model, (randn(5, K),), dynamic_shapes=[{0: rows}])
     assert torch.equal(program.module()(randn(40, K)), model(randn(40, K)))
 
@@ -180,7 +181,7 @@ class Holder(nn.Module):
         self.w = w
 
     def forward(self, x, w=None):
-        return f4gemm.linear(x, w or self.w)
+        return f4gemm.linear(x, w or self.w, precision="w4a16")
 
 
 @devices
@@ -191,7 +192,7 @@ def test_linear_compiles_whole_and_once(device, n, k):
 
     def into(x):
         out = x.new_empty(len(x), n, dtype=torch.float32)
-        return f4gemm.linear(x, first, bias, out=out, rounding="up")
+        return f4gemm.linear(x, first, bias, precision="w4a8", out=out)
 
     for call, arguments in (
         (f4gemm.linear, [[first], [second]]),

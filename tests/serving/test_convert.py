@@ -43,6 +43,32 @@ def test_exclusions(exclude, kept):
     assert converted(model) == [name for name in [*PROJECTIONS, "lm_head"] if name not in kept]
 
 
+def test_one_precision_for_all_layers(precision):
+    model = quantize_model(Tiny(), precision=precision)
+    torch.testing.assert_close(model(TOKENS), fake_quantized(Tiny(), precision=precision)(TOKENS))
+
+
+@pytest.mark.parametrize(
+    ("precision", "bits"),
+    [
+        ({}, [4, 4, 4, 4, 4, 4]),
+        ({"down_proj": "w4a16"}, [4, 4, 16, 4, 4, 16]),
+        ({"layers.0.gate": "w4a4", r"re:.*\.0": "w4a16", "*": "w4a8"}, [4, 16, 16, 8, 8, 8]),
+    ],
+)
+def test_the_first_pattern_that_matches_gives_a_layer_its_precision(precision, bits):
+    model = quantize_model(Tiny(), precision=precision)
+    assert [model.get_submodule(n).precision for n in PROJECTIONS] == [f"w4a{b}" for b in bits]
+
+
+@pytest.mark.parametrize("last", ["proj", "lm_head", "down_proj"])
+def test_a_precision_that_no_layer_gets_is_reported(last):
+    with pytest.warns(F4gemmWarning, match=f"'w4a16' for '{last}' applies to no layer"):
+        model = quantize_model(Tiny(), precision={"*_proj": "w4a8", last: "w4a16"})
+    with pytest.warns(F4gemmWarning, match="applies to no layer"):
+        quantize_model(model, precision="w4a16")
+
+
 def test_a_pattern_that_matches_nothing_is_reported():
     with pytest.warns(F4gemmWarning, match="'proj', which matches nothing"):
         quantize_model(Tiny(), ["proj"])
@@ -106,6 +132,10 @@ def test_what_would_be_lost_is_reported():
         (lambda last: last.to("meta"), {}, "layers.1.down_proj is on the meta device"),
         (lambda last: last.double(), {}, "layers.1.down_proj.weight has dtype torch.float64"),
         (id, {"rounding": "nearest"}, "rounding is 'nearest'"),
+        (id, {"precision": "a8"}, "'a8'; pass one of 'w4a4', 'w4a8', 'w4a16'"),
+        (id, {"precision": None}, "precision is None"),
+        (id, {"precision": {"gate": "w4a8", "1.down_proj": "bf16"}}, "precision is 'bf16'"),
+        (id, {"precision": {"re:(": "w4a8"}}, "precision holds 're:.', which is no regular"),
         (id, {"exclude": ["re:("]}, "no regular expression"),
         (id, {"exclude": [nn.Linear]}, "exclude holds <class"),
     ],

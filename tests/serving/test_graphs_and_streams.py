@@ -88,14 +88,14 @@ def gpu(request):
         yield gpu
 
 
-def two_layers(device):
+def two_layers(device, precision="w4a4"):
     """Two shapes back to back, so that the second reads what the first has just written."""
     floats = float_linear(K, K, device=device), float_linear(N, K, device=device, seed=2)
-    return nn.Sequential(*map(Linear.from_float, floats)), floats
+    return nn.Sequential(*(Linear.from_float(f, precision=precision) for f in floats)), floats
 
 
-def test_after_warmup_no_call_loads_anything(gpu):
-    model, _ = two_layers(gpu.device)
+def test_after_warmup_no_call_loads_anything(gpu, precision):
+    model, _ = two_layers(gpu.device, precision)
     sizes = 1, 7, 33, 130
     count = f4gemm.warmup(model, sizes)
     loaded = gpu.loaded()
@@ -105,8 +105,16 @@ def test_after_warmup_no_call_loads_anything(gpu):
     assert gpu.loaded() == loaded
 
 
-def test_graphs_of_several_shapes_replay_on_new_input(gpu):
-    model, floats = two_layers(gpu.device)
+def test_warmup_for_a_precision_that_is_set_later(gpu, precision):
+    layer = Linear(K, N, device=gpu.device, dtype=torch.bfloat16)
+    f4gemm.warmup(layer, 7, precision=precision)
+    loaded, layer.precision = gpu.loaded(), precision
+    layer(randn(7, K, device=gpu.device))
+    assert gpu.loaded() == loaded
+
+
+def test_graphs_of_several_shapes_replay_on_new_input(gpu, precision):
+    model, floats = two_layers(gpu.device, precision)
     inputs = [randn(m, K, device=gpu.device) for m in (1, 7, 33)]
     f4gemm.warmup(model, [len(x) for x in inputs])
 
@@ -120,8 +128,9 @@ def test_graphs_of_several_shapes_replay_on_new_input(gpu):
         for x, (replay, (hidden, result)) in zip(inputs, graphs, strict=True):
             x.copy_(randn(*x.shape, seed=seed))
             replay()
-            assert_rounded(hidden, expected(x, floats[0].weight, floats[0].bias))
-            assert_rounded(result, expected(hidden, floats[1].weight, floats[1].bias))
+            for source, layer, output in zip((x, hidden), floats, (hidden, result), strict=True):
+                exact = expected(source, layer.weight, layer.bias, precision=precision)
+                assert_rounded(output, exact)
     assert torch.equal(result, model(x))
 
 
@@ -135,14 +144,14 @@ def test_a_graph_sees_weights_loaded_after_its_capture(gpu):
     assert_rounded(result, expected(x, newer.weight, newer.bias))
 
 
-def test_linear_replays_in_a_graph(gpu):
+def test_linear_replays_in_a_graph(gpu, precision):
     weight, x = randn(N, K, seed=1), randn(7, K, device=gpu.device)
     w = f4gemm.pack(weight).to(gpu.device)
-    f4gemm.linear(x, w)
-    replay, result = gpu.capture(lambda: f4gemm.linear(x, w))
+    f4gemm.linear(x, w, precision=precision)
+    replay, result = gpu.capture(lambda: f4gemm.linear(x, w, precision=precision))
     x.copy_(randn(7, K, seed=2))
     replay()
-    assert_rounded(result, expected(x, weight))
+    assert_rounded(result, expected(x, weight, precision=precision))
 
 
 def test_threads_on_their_own_streams_do_not_disturb_each_other(gpu):
@@ -231,16 +240,16 @@ def test_calls_queue_behind_a_busy_stream_without_waiting_for_it():
     assert all(map(torch.equal, results, wanted))
 
 
-def test_a_batch_invariant_layer_gives_a_row_the_same_bits_at_any_m(backend):
+def test_a_batch_invariant_layer_gives_a_row_the_same_bits_at_any_m(backend, precision):
     # Scales far apart and a float32 result, so that the order of the sum shows.
     n, k = 48, 2048
     spread = torch.exp2(randn(1, k // 32, seed=3, dtype=torch.float32).mul(4).round())
     linear = float_linear(n, k, dtype=torch.float32)
     x = randn(300 if backend.device == "cuda" else 70, k, dtype=torch.float32)
     x = (x * spread.repeat_interleave(32, dim=1)).to(backend.device)
-    layer = Linear.from_float(linear, batch_invariant=True).to(backend.device)
+    layer = Linear.from_float(linear, precision=precision, batch_invariant=True).to(backend.device)
     whole = layer(x)
-    assert_rounded(whole, expected(x, linear.weight, linear.bias))
+    assert_rounded(whole, expected(x, linear.weight, linear.bias, precision=precision))
     for rows in (slice(0, 1), slice(69, 70), slice(3, 19), slice(20, 53)):
         assert torch.equal(layer(x[rows]), whole[rows])
 
@@ -282,3 +291,8 @@ def test_warmup_has_nothing_to_do_on_the_reference_backend():
 def test_warmup_names_bad_input(arguments, message):
     with pytest.raises(ArgumentError, match=message):
         f4gemm.warmup(*arguments)
+
+
+def test_warmup_lists_the_precisions():
+    with pytest.raises(ArgumentError, match="'w8a8'; pass one of 'w4a4', 'w4a8', 'w4a16'"):
+        f4gemm.warmup(Linear(32, 32), precision="w8a8")

@@ -16,6 +16,7 @@ from f4gemm import Linear
 from support.serving import TOKENS, assert_rounded, expected, fake_quantized, randn
 
 EXAMPLES = Path(__file__).parents[2] / "examples"
+SMOLLM2 = "HuggingFaceTB/SmolLM2-135M-Instruct"
 SIZES = {"vocab_size": 40, "bos_token_id": 1, "eos_token_id": 2}
 
 
@@ -40,10 +41,10 @@ def llama(request, transformers):
 
 
 @torch.no_grad()
-def test_llama_converts_saves_reloads_and_generates(llama, tmp_path):
-    plain = fake_quantized(copy.deepcopy(llama))
+def test_llama_converts_saves_reloads_and_generates(llama, precision, tmp_path):
+    plain = fake_quantized(copy.deepcopy(llama), precision=precision)
     llama.generation_config.max_new_tokens = 3
-    f4gemm.save_checkpoint(f4gemm.quantize_model(llama), tmp_path)
+    f4gemm.save_checkpoint(f4gemm.quantize_model(llama, precision=precision), tmp_path)
     loaded = f4gemm.load_checkpoint(tmp_path)
 
     assert sum(isinstance(module, Linear) for module in loaded.modules()) == 14
@@ -100,25 +101,25 @@ def smollm2(transformers, tmp_path_factory):
     """The example's run: the model's folder, the checkpoint that it saved and what it printed."""
     from huggingface_hub import snapshot_download
 
-    example = runpy.run_path(str(EXAMPLES / "smollm2.py"))
+    example = runpy.run_path(str(EXAMPLES / "perplexity.py"))
     try:
-        source = snapshot_download(example["MODEL"], allow_patterns=["*.json", "*.safetensors"])
+        source = snapshot_download(SMOLLM2, allow_patterns=["*.json", "*.safetensors"])
     except Exception as error:  # each version of the client has its own
-        pytest.skip(f"cannot download {example['MODEL']}: {type(error).__name__}")
+        pytest.skip(f"cannot download {SMOLLM2}: {type(error).__name__}")
     saved = tmp_path_factory.mktemp("smollm2")
     with contextlib.redirect_stdout(io.StringIO()) as printed:
-        example["main"](["--model", source, "--save", str(saved), "--tokens", "2"])
-    return source, saved, printed.getvalue()
+        example["main"]([source, "--save", str(saved), "--tokens", "512"])
+    return source, saved / Path(source).name, printed.getvalue()
 
 
 @torch.no_grad()
 def test_smollm2(transformers, smollm2, request):
     source, saved, printed = smollm2
-    before, after = map(float, re.findall(r"perplexity ([\d.]+)", printed))
-    assert before < after < 3 * before < 100
-    assert re.search(r"'The capital of France is \w+", printed)
+    bf16, w4a16, w4a8, w4a4 = map(float, re.findall(r"perplexity ([\d.]+)", printed))
+    assert bf16 < w4a16 < w4a4 < 3 * bf16 < 200
+    assert w4a8 == pytest.approx(w4a16, rel=0.1)
 
-    model, inputs = f4gemm.load_checkpoint(saved), []
+    model, inputs = f4gemm.load_checkpoint(saved, precision="w4a4"), []
     layer = model.model.layers[7].self_attn.k_proj
     layer.register_forward_pre_hook(lambda _, arguments: inputs.extend(arguments))
     tokenizer = transformers.AutoTokenizer.from_pretrained(saved)

@@ -14,6 +14,7 @@ from support.serving import assert_rounded, expected, fake_quant, float_linear, 
 
 
 def check(layer, linear, x, **options):
+    options.setdefault("precision", getattr(layer, "precision", "w4a4"))
     result = layer(x)
     assert result.dtype == x.dtype
     assert result.is_contiguous()
@@ -21,15 +22,15 @@ def check(layer, linear, x, **options):
 
 
 @pytest.mark.parametrize(("n", "k"), [(2560, 640), (48, 5120), (12, 96), (1, 32), (25, 50)])
-def test_awkward_shapes(backend, n, k):
-    linear = float_linear(n, k, device=backend.device)
-    check(Linear.from_float(linear), linear, randn(3, k, device=backend.device))
+def test_awkward_shapes(backend, precision, n, k):
+    linear, x = float_linear(n, k, device=backend.device), randn(3, k, device=backend.device)
+    check(Linear.from_float(linear, precision=precision), linear, x, precision=precision)
 
 
 @pytest.mark.parametrize(("n", "k"), [(800, 2880), (24, 4224), (96, 640)])
-def test_awkward_shapes_in_prefill(emulated, n, k):
+def test_awkward_shapes_in_prefill(emulated, precision, n, k):
     linear = float_linear(n, k, bias=False)
-    check(Linear.from_float(linear), linear, randn(40, k))
+    check(Linear.from_float(linear, precision=precision), linear, randn(40, k))
 
 
 @pytest.mark.parametrize("m", [4, 100])
@@ -45,9 +46,10 @@ def test_no_call_copies_or_cleans_the_weights(hip, m, n, k):
 
 
 @pytest.mark.parametrize("dtype", [torch.float16, torch.float32])
-def test_the_result_has_the_dtype_of_x(backend, dtype):
+def test_the_result_has_the_dtype_of_x(backend, precision, dtype):
     linear = float_linear(40, 64, dtype=dtype, device=backend.device)
-    check(Linear.from_float(linear), linear, randn(5, 64, dtype=dtype, device=backend.device))
+    layer = Linear.from_float(linear, precision=precision)
+    check(layer, linear, randn(5, 64, dtype=dtype, device=backend.device))
 
 
 @pytest.mark.parametrize("rounding", ["up", "floor"])
@@ -56,30 +58,66 @@ def test_rounding_applies_to_weights_and_activations(emulated, rounding):
     check(Linear.from_float(linear, rounding=rounding), linear, randn(4, 256), rounding=rounding)
 
 
+def test_without_mxfp4_activations_rounding_applies_to_the_weights():
+    linear, x = float_linear(32, 256), randn(4, 256)
+    layer = Linear.from_float(linear, precision="w4a16", rounding="floor")
+    check(layer, linear, x, rounding="floor")
+    assert repr(layer).endswith("format=mxfp4, precision='w4a16')")
+
+
+@pytest.mark.parametrize("m", [4, 70])
+@pytest.mark.parametrize("value", [torch.nan, -torch.inf])
+def test_nan_or_infinity_spoils_its_own_row_and_no_other(backend, precision, value, m):
+    linear, x = float_linear(24, 320), randn(m, 320)
+    layer = Linear.from_float(linear, precision=precision).to(backend.device)
+    x[2, 300], others = value, torch.arange(m) != 2
+    result = layer(x.to(backend.device))
+    assert_rounded(
+        result[others], expected(x[others], linear.weight, linear.bias, precision=precision)
+    )
+    # Unquantized, an infinity stays one except where it meets a weight of 0.
+    stays = precision == "w4a16" and value == -torch.inf
+    assert (~result[2].isfinite() if stays else result[2].isnan()).all()
+
+
+@pytest.mark.parametrize("m", [4, 70])
+@pytest.mark.parametrize("outliers", [1, 1000])
+@pytest.mark.parametrize("precision", ["w4a8", "w4a16"])
+def test_accuracy_against_the_unquantized_input(backend, precision, outliers, m):
+    linear, x = float_linear(64, 1024, bias=False), randn(m, 1024)
+    x[:, [5, 333, 334, 900]] *= outliers
+    layer = Linear.from_float(linear, precision=precision).to(backend.device)
+    result, exact = layer(x.to(backend.device)), x.double() @ fake_quant(linear.weight).T
+    if precision == "w4a16":
+        assert_rounded(result, exact)
+    error = (result.cpu().double() - exact).norm() / exact.norm()
+    assert error < (2**-8 if precision == "w4a16" else 0.04)
+
+
 @pytest.mark.parametrize("leading", [(), (2, 3), (2, 1, 2)])
 def test_leading_dimensions(emulated, leading):
     linear = float_linear(20, 64)
     check(Linear.from_float(linear), linear, randn(*leading, 64))
 
 
-def test_strided_and_empty_input(emulated):
-    linear = float_linear(20, 64)
-    layer = Linear.from_float(linear)
-    check(layer, linear, randn(64, 5).T)
-    check(layer, linear, randn(2, 3, 128)[..., 64:])
-    assert layer(randn(2, 0, 64)).shape == (2, 0, 20)
+def test_strided_and_empty_input(backend, precision):
+    linear, device = float_linear(20, 64), backend.device
+    layer = Linear.from_float(linear, precision=precision).to(device)
+    check(layer, linear, randn(64, 5, device=device).T)
+    check(layer, linear, randn(2, 3, 128, device=device)[..., 64:])
+    assert layer(randn(2, 0, 64, device=device)).shape == (2, 0, 20)
 
 
 @pytest.mark.parametrize("typed", [False, True])
-def test_from_packed_takes_its_own_copy(typed):
+def test_from_packed_takes_its_own_copy(typed, precision):
     linear, x = float_linear(20, 96), randn(3, 96)
     packed, scales = f4gemm.quantize(linear.weight)
     bias = linear.bias.detach().clone()
     views = packed.view(torch.float4_e2m1fn_x2), scales.view(torch.float8_e8m0fnu)
-    layer = Linear.from_packed(*(views if typed else (packed, scales)), bias)
+    layer = Linear.from_packed(*(views if typed else (packed, scales)), bias, precision=precision)
     for source in (packed, scales, bias):
         source.zero_()
-    check(layer, linear, x)
+    check(layer, linear, x, precision=precision)
 
 
 def test_the_stored_format():
@@ -195,6 +233,18 @@ def test_settings_changed_later_take_effect():
     layer(x)
     layer.rounding, layer.bias = "floor", nn.Parameter(torch.ones(20))
     assert_rounded(layer(x), fake_quant(x, "floor") @ fake_quant(linear.weight).T + 1)
+    with pytest.raises(ArgumentError, match="rounding is 'floor'"):
+        layer.precision = "w4a16"
+    layer.rounding, layer.precision = "even", "w4a16"
+    assert_rounded(copy.deepcopy(layer)(x), x.double() @ fake_quant(linear.weight).T + 1)
+
+
+def test_a_layer_made_on_the_meta_device_loads_after_to_empty():
+    linear, layer = float_linear(25, 50), Linear(50, 25, device="meta", precision="w4a8")
+    for buffer in layer.to_empty(device="cpu").buffers():
+        buffer.fill_(255)
+    layer.load_state_dict(Linear.from_float(linear).state_dict())
+    check(layer, linear, randn(3, 50), precision="w4a8")
 
 
 def test_a_layer_holds_about_a_quarter_of_the_bytes():
@@ -228,6 +278,9 @@ PACKED, SCALES = torch.zeros(4, 32).byte(), torch.zeros(4, 2).byte()
         (lambda: Linear(64, 4.0), "out_features is 4.0"),
         (lambda: Linear(64, 4, dtype=torch.int8), "dtype is torch.int8"),
         (lambda: Linear(64, 4, rounding="nearest"), "rounding is 'nearest'"),
+        (lambda: Linear(64, 4, precision="W4A8"), "'W4A8'; pass one of 'w4a4', 'w4a8', 'w4a16'"),
+        (lambda: Linear(64, 4, precision="w4a8", rounding="up"), "rounding is 'up'.*'w4a8'"),
+        (lambda: Linear.from_float(nn.Linear(4, 4), precision=None), "precision is None"),
         (lambda: Linear(64, 4, batch_invariant="no"), "batch_invariant is 'no'"),
         (lambda: Linear.from_float(torch.zeros(4, 64)), "linear is a torch.Tensor"),
         (lambda: Linear.from_float(nn.Linear(4, 4, device="meta")), "meta device"),

@@ -71,16 +71,16 @@ def test_a_layer_shares_a_packed_weight():
 @pytest.mark.parametrize(
     ("n", "k", "dtype"), [(64, 256, torch.bfloat16), (25, 50, torch.float16), (1, 1, torch.float32)]
 )
-def test_linear(backend, n, k, dtype):
+def test_linear(backend, precision, n, k, dtype):
     weight, bias = randn(n, k, seed=1), randn(n, seed=2, device=backend.device)
     a, w = randn(2, 3, k, dtype=dtype, device=backend.device), pack(weight).to(backend.device)
-    result = linear(a, w)
+    result = linear(a, w, precision=precision)
     assert result.dtype == dtype
-    assert_rounded(result, expected(a, weight))
+    assert_rounded(result, expected(a, weight, precision=precision))
     out = torch.full((2, 3, n + 5), torch.nan, device=backend.device)[..., :n]
-    assert linear(a, w, bias, out=out) is out
-    assert_rounded(out, expected(a, weight, bias))
-    assert linear(a[:, :0], w).shape == (2, 0, n)
+    assert linear(a, w, bias, precision=precision, out=out) is out
+    assert_rounded(out, expected(a, weight, bias, precision=precision))
+    assert linear(a[:, :0], w, precision=precision).shape == (2, 0, n)
 
 
 def test_rounding_and_kernel_reach_the_launch(hip):

@@ -20,13 +20,13 @@ def test_column_shards_concatenate_to_the_layer(emulated, n, k, ranks):
 
 
 @pytest.mark.parametrize(("n", "k", "ranks"), [(24, 576, 2), (24, 640, 4), (24, 50, 1)])
-def test_row_shards_sum_to_the_layer(emulated, n, k, ranks):
+def test_row_shards_sum_to_the_layer(emulated, precision, n, k, ranks):
     linear, x = float_linear(n, k), randn(3, k, dtype=torch.float32)
-    layer = Linear.from_float(linear, batch_invariant=True)
+    layer = Linear.from_float(linear, precision=precision, batch_invariant=True)
     shards = [layer.row_shard(rank, ranks) for rank in range(ranks)]
     assert all(shard.batch_invariant for shard in shards)
     result = sum(shard(part) for shard, part in zip(shards, x.chunk(ranks, dim=-1), strict=True))
-    assert_rounded(result, expected(x, linear.weight, linear.bias))
+    assert_rounded(result, expected(x, linear.weight, linear.bias, precision=precision))
 
 
 @pytest.mark.parametrize(

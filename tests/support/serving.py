@@ -8,17 +8,37 @@ _CARRIES = {"even": lambda m: m >= 1.75, "up": lambda m: m > 1.5, "floor": lambd
 
 def fake_quant(x, rounding="even"):
     """`x` rounded to MXFP4, in float64, from the format's definition and none of the library."""
-    k = x.shape[-1]
-    blocks = nn.functional.pad(x.detach().cpu().double(), (0, -k % 32)).unflatten(-1, (-1, 32))
+    blocks = _blocks(x)
     half, exponent = torch.frexp(blocks.abs().amax(-1, keepdim=True))
     scale = torch.exp2((exponent - 3 + _CARRIES[rounding](2 * half)).clamp(min=-127).double())
     scaled = blocks / scale
     spacing = torch.where(scaled.abs() < 2, 0.5, torch.where(scaled.abs() < 4, 1.0, 2.0))
-    return ((scaled / spacing).round().mul(spacing).clamp(-6, 6) * scale).flatten(-2)[..., :k]
+    rounded = (scaled / spacing).round().mul(spacing).clamp(-6, 6)
+    return (rounded * scale).flatten(-2)[..., : x.shape[-1]]
 
 
-def expected(x, weight, bias=None, rounding="even"):
-    product = fake_quant(x, rounding) @ fake_quant(weight, rounding).T
+def fake_quant_mxfp8(x):
+    """e4m3 has four significant bits, and below 2**-6 a spacing of 2**-9."""
+    blocks = _blocks(x)
+    scale = (blocks.abs().amax(-1, keepdim=True) / 448).log2().ceil().clamp(min=-127).exp2()
+    spacing = ((blocks / scale).abs().log2().floor().clamp(min=-6) - 3).exp2() * scale
+    return (blocks / spacing).round().mul(spacing).flatten(-2)[..., : x.shape[-1]]
+
+
+def activations(x, precision, rounding="even"):
+    """The values that a layer multiplies, in float64."""
+    if precision == "w4a16":
+        return (x.bfloat16() if x.dtype == torch.float32 else x).detach().cpu().double()
+    return fake_quant(x, rounding) if precision == "w4a4" else fake_quant_mxfp8(x)
+
+
+def _blocks(x):
+    padded = nn.functional.pad(x.detach().cpu().double(), (0, -x.shape[-1] % 32))
+    return padded.unflatten(-1, (-1, 32))
+
+
+def expected(x, weight, bias=None, rounding="even", precision="w4a4"):
+    product = activations(x, precision, rounding) @ fake_quant(weight, rounding).T
     return product if bias is None else product + bias.detach().cpu().double()
 
 
@@ -48,20 +68,22 @@ def float_linear(n, k, bias=True, *, seed=1, dtype=torch.bfloat16, device="cpu")
 class FakeQuantLinear(nn.Module):
     """What a converted layer should compute, given the float one."""
 
-    def __init__(self, linear, rounding="even"):
+    def __init__(self, linear, rounding="even", precision="w4a4"):
         super().__init__()
         self.values = fake_quant(linear.weight, rounding).float()  # exact
-        self.bias, self.rounding = linear.bias, rounding
+        self.bias, self.rounding, self.precision = linear.bias, rounding, precision
 
     def forward(self, x):
-        product = fake_quant(x, self.rounding) @ self.values.double().T
+        product = activations(x, self.precision, self.rounding) @ self.values.double().T
         return (product if self.bias is None else product + self.bias.detach()).to(x.dtype)
 
 
-def fake_quantized(model, keep=("lm_head",), rounding="even"):
+def fake_quantized(model, keep=("lm_head",), rounding="even", precision="w4a4"):
+    """`precision` is one for all layers, or a function of a layer's name."""
     for name, module in list(model.named_modules()):
         if isinstance(module, nn.Linear) and name not in keep:
-            model.set_submodule(name, FakeQuantLinear(module, rounding))
+            own = precision(name) if callable(precision) else precision
+            model.set_submodule(name, FakeQuantLinear(module, rounding, own))
     return model
 
 

@@ -13,13 +13,15 @@ import pytest
 import torch
 
 import f4gemm
+from f4gemm.launcher import backends
+from f4gemm.serving import schemes
 from support.serving import assert_rounded, expected, float_linear, randn
 
 pytestmark = pytest.mark.skipif(
     importlib.util.find_spec("vllm") is None, reason="run `make test-vllm`"
 )
 
-GPUS = {"gfx950": ("ROCM", 9, 5), "hopper": ("CUDA", 9, 0)}
+GPUS = {"gfx950": ("ROCM", "gfx950"), "hopper": ("CUDA", "sm90")}
 FP4 = {
     "dtype": "fp4",
     "group_size": 32,
@@ -57,10 +59,11 @@ def start(monkeypatch, tmp_path):
             monkeypatch.setattr(kernel, "is_supported", lambda *_: (True, None))
             monkeypatch.setattr(kernel, "__init__", lambda *_: None)
 
-    def start(platform="ROCM", major=9, minor=5, switch="1"):
+    def start(platform="ROCM", arch="gfx950", switch="1"):
         current = platforms.current_platform
         monkeypatch.setattr(current, "_enum", platforms.PlatformEnum[platform])
-        capability = classmethod(lambda *_, **__: DeviceCapability(major, minor))
+        monkeypatch.setattr(backends, "architecture", lambda at: {"cuda": arch}.get(at.type, "cpu"))
+        capability = classmethod(lambda *_, **__: DeviceCapability(9, 0))
         monkeypatch.setattr(type(current), "get_device_capability", capability)
         monkeypatch.setenv("F4GEMM_VLLM", switch)
         monkeypatch.setattr(plugins, "plugins_loaded", False)
@@ -96,7 +99,7 @@ def test_vllm_chooses_our_kernel_once_it_is_switched_on(start, gpu):
         assert not any(map(is_ours, kernels[1:]))
 
 
-@pytest.mark.parametrize("gpu", [("ROCM", 9, 4), ("ROCM", 9, 0), ("CUDA", 8, 0), ("CUDA", 10, 0)])
+@pytest.mark.parametrize("gpu", [("ROCM", "gfx90a"), ("CUDA", "sm80"), ("CUDA", "sm100")])
 def test_other_gpus_keep_vllms_kernels(start, gpu):
     start(*gpu)
     assert not is_ours(chosen())
@@ -105,7 +108,7 @@ def test_other_gpus_keep_vllms_kernels(start, gpu):
 def test_weight_only_layers_are_declined(start, monkeypatch):
     start()
     monkeypatch.setenv("VLLM_DISABLED_KERNELS", "EmulationMxfp4LinearKernel")  # which would serve
-    with pytest.raises(ValueError, match="F4gemmLinearKernel: f4gemm always quantizes"):
+    with pytest.raises(ValueError, match="F4gemmLinearKernel: f4gemm's plugin serves only"):
         chosen(activations=None)
 
 
@@ -149,14 +152,15 @@ def quark():
     )
 
 
-def compressed_tensors():
+def compressed_tensors(bits=4):
     from vllm.model_executor.layers.quantization.compressed_tensors.compressed_tensors import (
         CompressedTensorsConfig,
     )
 
     fp4 = {"num_bits": 4, "type": "float", "strategy": "group", "group_size": 32}
     fp4 |= {"symmetric": True, "scale_dtype": "torch.uint8"}
-    group = {"targets": ["Linear"], "weights": fp4, "input_activations": fp4 | {"dynamic": True}}
+    inputs = None if bits == 16 else fp4 | {"num_bits": bits, "dynamic": True}
+    group = {"targets": ["Linear"], "weights": fp4, "input_activations": inputs}
     return CompressedTensorsConfig.from_config(
         {"format": "mxfp4-pack-quantized", "config_groups": {"0": group}, "ignore": []}
     )
@@ -210,6 +214,30 @@ def test_vllms_layers_run_on_our_kernels(load, emulated, config, n, k, bias, dty
         assert result.dtype == dtype
         assert_rounded(result, expected(x, linear.weight, linear.bias))
     assert len(emulated.executed) >= 2
+
+
+@pytest.mark.parametrize("bits", [8, 16])
+def test_compressed_tensors_runs_as_declared_though_vllm_asks_for_w4a4(load, bits):
+    from vllm.model_executor.kernels.linear import _POSSIBLE_MXFP4_KERNELS
+
+    for kernels in _POSSIBLE_MXFP4_KERNELS.values():
+        del kernels[1:]  # vLLM asks for MXFP4 in place of fp8 only if no kernel takes fp8
+    linear, x = float_linear(32, 64), randn(3, 64)
+    layer = load(linear, compressed_tensors(bits))
+    assert_rounded(layer(x), expected(x, linear.weight, linear.bias, precision=f"w4a{bits}"))
+
+
+@pytest.mark.parametrize(("precision", "key"), [("w4a8", "kMxfp8Dynamic"), ("w4a16", None)])
+def test_vllm_reads_the_precision_that_we_save(start, precision, key):
+    from vllm.model_executor.layers.quantization.quark.quark import QuarkConfig
+    from vllm.model_executor.layers.quantization.utils import quant_utils
+
+    config = schemes.quark_config({"proj": schemes.Activations(precision)}, [])
+    layer = config["global_quant_config"]
+    match = QuarkConfig.from_config(config)._is_w_ocp_mx_a_x(
+        layer["weight"], layer["input_tensors"]
+    )
+    assert tuple(match) == (True, key and getattr(quant_utils, key), quant_utils.kMxfp4Static)
 
 
 def test_vllm_reads_the_config_that_we_save(load, tmp_path):
