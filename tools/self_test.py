@@ -37,6 +37,8 @@ def _checks_at(
     if options.precision == "w4a4":
         yield "quantizer", partial(_quantizer, device)
         yield "extreme scales", partial(_extreme_scales, device)
+    else:
+        yield "extreme scales", partial(_extreme_weight_scales, device, options)
     for m, n, k in ((1, 256, 512), (37, 200, 1056), (130, 512, 256)):
         yield f"selected kernel, {m}x{n}x{k}", partial(_gemm, device, (m, n, k), options)
     for family in families:
@@ -76,6 +78,13 @@ def _extreme_scales(device: torch.device) -> str:
     scales[3, 2] = NAN_SCALE
     scales[5], b_scale[7] = 0, 200
     return _verdict(Inputs(packed, scales, b, b_scale), Options())
+
+
+def _extreme_weight_scales(device: torch.device, options: Options) -> str:
+    """The same for float A, which is made large enough for the smallest weights to show."""
+    a, _, b, b_scale = random_inputs(16, 128, 256, device)
+    b_scale.zero_()[7, 2] = NAN_SCALE
+    return _verdict(Inputs(a * 2.0**60, None, b, b_scale), options)
 
 
 def _verdict(inputs: Inputs, options: Options) -> str:

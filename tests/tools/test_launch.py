@@ -253,8 +253,22 @@ def test_doctor_checks_each_precision_and_can_be_held_to_one(monkeypatch):
     monkeypatch.setattr(calls, "gemm", as_w4a4)
     checks = f4gemm("doctor --backend reference --json").json["checks"]
     failed = [check["name"].rpartition(" ")[2] for check in checks if not check["passed"]]
-    assert failed == ["w4a8"] * 3 + ["w4a16"] * 3
+    assert failed == ["w4a8"] * 4 + ["w4a16"] * 4
     assert f4gemm("doctor --backend reference --precision w4a4").status == 0
+
+
+@pytest.mark.parametrize("scale", [0, 255])
+def test_doctor_catches_weights_that_vanish_at_an_extreme_scale(
+    objects, no_gpu, monkeypatch, scale
+):
+    from f4gemm.emulator.isa import conversions
+
+    faulty = conversions._BF16_PAIRS.copy()
+    faulty.reshape(256, 256)[scale] = 0
+    monkeypatch.setattr(conversions, "_BF16_PAIRS", faulty)
+    ran = f4gemm("doctor --precision w4a16")
+    assert (ran.status, ran.out.count("FAIL")) == (1, 1)
+    assert "FAIL  extreme scales, w4a16" in ran.out
 
 
 def test_doctor_reports_an_absent_gpu(no_gpu):
