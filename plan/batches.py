@@ -12,7 +12,7 @@ _FINE_M = 8192  # up to here, each such multiple ends a range
 
 
 def batch_range(m: int, tuned: Sequence[int] = ()) -> range:
-    """The batch sizes that share a choice of kernel with `m`. The largest is under 1/8 above the smallest.
+    """The batch sizes that share a choice of kernel with `m`, all within 1/8 of each other.
 
     Each M up to 16 stands alone. So does each in the sorted `tuned`, which has a table row of its
     own, and a multiple of 256 that would end a range.

@@ -4,7 +4,7 @@ Two things are left to each call: its addresses, and its M.
 """
 
 import operator
-from collections.abc import Callable, Hashable, Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import NamedTuple, Protocol
 
@@ -110,12 +110,10 @@ class Plan:
     def scratch_bytes(self) -> int:
         return max(map(sum, self.scratch.values()), default=0)
 
-    def outline(self) -> Hashable:
+    def outline(self) -> list[object]:
         """What runs, apart from sizes and addresses."""
-        launches = [
-            (each.kernel, each.block, each.lds_bytes, each.cluster) for each in self.launches
-        ]
-        return self.config, *launches
+        launches = ((it.kernel, it.block, it.lds_bytes, it.cluster) for it in self.launches)
+        return [self.config, *launches]
 
     def size_of(self, name: str, m: int) -> int:
         """Of a buffer or a region."""

@@ -102,5 +102,5 @@ def test_the_emulator_sees_a_kernel_run_from_one_scratch_region_into_the_next(
         return planned._replace(plan=dataclasses.replace(planned.plan, scratch=scratch))
 
     monkeypatch.setattr(calls, "plan_call", with_a_short_first_region)
-    with pytest.raises(f4gemm.LaunchError, match="outside every buffer.*staged_a"):
+    with pytest.raises(f4gemm.LaunchError, match=r"outside every buffer.*staged_a"):
         f4gemm.quant_gemm(*Case(256, N, 256).floats)

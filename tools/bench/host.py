@@ -69,15 +69,15 @@ def changing_m_us(
         )
         for n, k in HOST_WEIGHTS
     ]
-    draws, previews = random.Random(0), {}
-    ours: list[Call] = []
-    theirs: list[Call] = []
-    for b, b_scale, dense in draws.choices(weights, k=count):
-        m, k = draws.randint(1, LARGEST_M), 2 * b.shape[1]
-        a = values[: m * k].view(m, k)
-        ours.append(public_call(a, b, b_scale, precision))
-        theirs.append(partial(torch.nn.functional.linear, a, dense))
-        if found := public_plan(a, b, b_scale, precision):
+    draws = random.Random(0)
+    batches = [(draws.randint(1, LARGEST_M), *each) for each in draws.choices(weights, k=count)]
+
+    def rows(m: int, b: Tensor) -> Tensor:
+        return values[: m * 2 * b.shape[1]].view(m, -1)
+
+    previews = {}
+    for m, b, b_scale, _ in batches:
+        if found := public_plan(rows(m, b), b, b_scale, precision):
             previews[tuple(launch.kernel for launch in found.plan.launches)] = found
     compile_plans(found.plan for found in previews.values())
     if driver := driver_for(values.device):
@@ -85,11 +85,15 @@ def changing_m_us(
             bind(found.plan, driver)
     forget_calls()
 
-    sequences = {"random_m": ours, "repeated_m": ours} | ({"bf16": theirs} if bf16 else {})
-    times: dict[str, list[float]] = {name: [] for name in sequences}
+    times: dict[str, list[float]] = {}
     for first in range(0, count, BURST):
-        for name, sequence in sequences.items():
-            times[name] += burst_us(sequence[first : first + BURST], device)
+        # Made just before their use, as a model's tensors are.
+        burst = [(rows(m, b), b, *rest) for m, b, *rest in batches[first : first + BURST]]
+        ours = [public_call(a, b, b_scale, precision) for a, b, b_scale, _ in burst]
+        theirs = [partial(torch.nn.functional.linear, a, dense) for a, *_, dense in burst]
+        sequences: dict[str, Sequence[Call]] = {"random_m": ours, "repeated_m": ours}
+        for name, calls in (sequences | ({"bf16": theirs} if bf16 else {})).items():
+            times.setdefault(name, []).extend(burst_us(calls, device))
     return {
         name: {"median": statistics.median(us), "mean": statistics.fmean(us)}
         for name, us in times.items()
