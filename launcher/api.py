@@ -120,9 +120,14 @@ def gemm_a4w4_asm(
 def _bias_to_read(bias: Tensor, beta: float) -> Tensor | None:
     if not isinstance(beta, Real) or beta != 0:
         return bias
-    # A matrix here is ATOM's uninitialised output buffer. One row is surely meant as a bias.
     if isinstance(bias, Tensor) and math.prod(bias.shape[:-1]) == 1:
         warn_once("bias is ignored because beta is 0; pass beta=1.0 to add it")
+    else:
+        warn_once(
+            "bias is a matrix and beta is 0, so it is neither read nor written. If it is meant as "
+            "the output, as gemm_a4w4's fifth argument was in older aiter releases, drop it and "
+            "use the returned tensor, or call gemm_a4w4_asm; to add it, pass beta=1.0"
+        )
     return None
 
 

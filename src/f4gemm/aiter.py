@@ -3,20 +3,30 @@
 Each quantizer keeps the scale rule that it has in aiter, and they are not all the same.
 """
 
+import sys
 from collections.abc import Callable
 from enum import IntEnum
+from functools import partial
+from types import ModuleType
 from typing import TYPE_CHECKING, Any, NoReturn
 
 import torch
 from torch import Tensor
 
 from f4gemm._errors import ArgumentError
-from f4gemm.launcher import api, calls, ops
+from f4gemm.launcher import api, calls
+from f4gemm.launcher import ops as _ops
 from f4gemm.launcher.api import gemm_a4w4_asm
 from f4gemm.launcher.options import Options
 from f4gemm.launcher.tracing import is_traced
 from f4gemm.quant import checks, format, layouts
-from f4gemm.quant.constants import Rounding
+from f4gemm.quant.constants import (
+    BLOCK_BYTES,
+    SCALE_TILE_ROWS,
+    WEIGHT_TILE_ROWS,
+    Rounding,
+    shuffled_scale_shape,
+)
 
 __all__ = [
     "QuantType",
@@ -27,12 +37,14 @@ __all__ = [
     "gemm_a4w4",
     "gemm_a4w4_asm",
     "gemm_afp4wfp4",
+    "gemm_afp4wfp4_preshuffle",
     "get_hip_quant",
     "get_torch_quant",
     "get_triton_quant",
     "mxfp4_to_f32",
     "per_1x32_f4_quant",
     "per_1x32_f4_quant_hip",
+    "per_1x32_f4_quant_triton",
     "shuffle_weight",
 ]
 
@@ -96,19 +108,43 @@ def gemm_afp4wfp4(
     skip_reduce: bool = False,
 ) -> Tensor:
     """`x @ w.T` with nothing shuffled. Into `y` if it is given, and then in its dtype."""
-    if config is not None:
-        _refuse("config", config, "None; F4GEMM_BATCH_INVARIANT=1 replaces NUM_KSPLIT=1")
-    if skip_reduce:
-        _refuse("skip_reduce", skip_reduce, "False")
-    if x_scales is None:
-        _refuse("x_scales", x_scales, "the scales from dynamic_mxfp4_quant")
+    _check_triton_arguments(x_scales, config, skip_reduce)
     options = Options(
         out_dtype=dtype if y is None else None,
         b_shuffled=False,
         scales_shuffled=False,
         names=("x", "x_scales", "w", "w_scales"),
     )
-    return (ops.gemm if is_traced() else calls.gemm)(x, x_scales, w, w_scales, None, y, options)
+    return (_ops.gemm if is_traced() else calls.gemm)(x, x_scales, w, w_scales, None, y, options)
+
+
+def gemm_afp4wfp4_preshuffle(
+    x_fp4: Tensor,
+    w_preshuf: Tensor,
+    x_scales: Tensor,
+    w_scales: Tensor,
+    dtype: torch.dtype | None = torch.bfloat16,
+    y: Tensor | None = None,
+    config: dict[str, Any] | None = None,
+    skip_reduce: bool = False,
+) -> Tensor:
+    """The same for shuffled weights and scales, each viewed with one row for each row of tiles.
+
+    Below M = 32, `x_scales` is unshuffled.
+    """
+    _check_triton_arguments(x_scales, config, skip_reduce)
+    x, x_scales = checks.packed_bytes("x_fp4", x_fp4), checks.scale_bytes("x_scales", x_scales)
+    w = _rows("w_preshuf", checks.packed_bytes("w_preshuf", w_preshuf), WEIGHT_TILE_ROWS)
+    w_scales = _rows("w_scales", checks.scale_bytes("w_scales", w_scales), SCALE_TILE_ROWS)
+    if x.shape[:-1].numel() >= SCALE_TILE_ROWS:
+        x_scales = _rows("x_scales", x_scales, SCALE_TILE_ROWS)
+    elif x_scales.shape[-1] * BLOCK_BYTES == x.shape[-1]:
+        x_scales = layouts.shuffle_scales(x_scales)
+    else:
+        _refuse("x_scales", x_scales, "[M, K / 32], unshuffled, when M is below 32")
+    names = "x_fp4", "x_scales", "w_preshuf", "w_scales"
+    options = Options(out_dtype=dtype if y is None else None, names=names)
+    return (_ops.gemm if is_traced() else calls.gemm)(x, x_scales, w, w_scales, None, y, options)
 
 
 def per_1x32_f4_quant_hip(
@@ -151,6 +187,16 @@ def per_1x32_f4_quant(
     return _transposed(packed), _transposed(scales)
 
 
+def per_1x32_f4_quant_triton(
+    x: Tensor,
+    scale: Tensor | None = None,
+    quant_dtype: torch.dtype = dtypes.fp4x2,
+    shuffle: bool = False,
+) -> tuple[Tensor, Tensor]:
+    """The same, by the rule `"even"`."""
+    return _quantize(x, scale, quant_dtype, shuffle, "even")
+
+
 def dynamic_mxfp4_quant(
     x: Tensor, scaling_mode: str = "even", shuffle: bool = False
 ) -> tuple[Tensor, Tensor]:
@@ -176,7 +222,7 @@ def get_torch_quant(qType: Any) -> _Quantizer:
 
 def get_triton_quant(qType: Any) -> _Quantizer:
     """For `QuantType.per_1x32`, ours or aiter's: the quantizer with the rule `"even"`."""
-    return _if_mxfp4(qType, _per_1x32_f4_quant_triton)
+    return _if_mxfp4(qType, per_1x32_f4_quant_triton)
 
 
 def shuffle_weight(x: Tensor, layout: tuple[int, int] = (16, 16), use_int4: bool = False) -> Tensor:
@@ -205,13 +251,33 @@ def e8m0_to_f32(scale_e8m0_biased: Tensor) -> Tensor:
     return format.decode_scales(checks.scale_bytes("scale_e8m0_biased", scale_e8m0_biased))
 
 
-def _per_1x32_f4_quant_triton(
-    x: Tensor,
-    scale: Tensor | None = None,
-    quant_dtype: torch.dtype = dtypes.fp4x2,
-    shuffle: bool = False,
+def _padded_mxfp4_quant(
+    x: Tensor, scaling_mode: str = "even", shuffle: bool = False
 ) -> tuple[Tensor, Tensor]:
-    return _quantize(x, scale, quant_dtype, shuffle, "even")
+    """The `dynamic_mxfp4_quant` of `fp4_utils`: typed, with its scales always padded."""
+    packed, scales = dynamic_mxfp4_quant(x, scaling_mode, shuffle)
+    if not shuffle:
+        scales = scales.view(-1, scales.shape[-1])
+        rows, columns = shuffled_scale_shape(*scales.shape)
+        scales = torch.nn.functional.pad(
+            scales, (0, columns - scales.shape[1], 0, rows - len(scales))
+        )
+    return packed.view(dtypes.fp4x2), scales.view(dtypes.fp8_e8m0)
+
+
+def _check_triton_arguments(x_scales: Tensor, config: object, skip_reduce: bool) -> None:
+    if config is not None:
+        _refuse("config", config, "None; F4GEMM_BATCH_INVARIANT=1 replaces NUM_KSPLIT=1")
+    if skip_reduce:
+        _refuse("skip_reduce", skip_reduce, "False")
+    if x_scales is None:
+        _refuse("x_scales", x_scales, "the scales from dynamic_mxfp4_quant")
+
+
+def _rows(name: str, tiles: Tensor, tile_rows: int) -> Tensor:
+    if tiles.dim() != 2 or tiles.shape[1] % tile_rows:
+        _refuse(name, tiles, f"the shuffled matrix as .view(rows // {tile_rows}, -1)")
+    return tiles.reshape(len(tiles) * tile_rows, tiles.shape[1] // tile_rows)
 
 
 def _quantize(
@@ -242,10 +308,48 @@ def _refuse(name: str, value: object, advice: str) -> NoReturn:
     raise ArgumentError(f"{name} is {seen}, which f4gemm does not support; pass {advice}")
 
 
-if not TYPE_CHECKING:  # a type checker should still reject names that do not exist
+def _absent(path: str, name: str) -> NoReturn:
+    raise AttributeError(
+        f"{path} has no {name!r}. It has only aiter's dense MXFP4 GEMMs, quantizers and shuffles; "
+        "keep `import aiter` for the rest"
+    )
 
-    def __getattr__(name):
-        raise AttributeError(
-            f"f4gemm.aiter has no {name!r}. It has only aiter's MXFP4 GEMMs, quantizers and "
-            "shuffles, with no submodules; keep `import aiter` for the rest"
-        )
+
+def _submodule(path: str, *functions: Callable[..., Any], **others: object) -> ModuleType:
+    """Makes `f4gemm.aiter.<path>` importable, as `os` does for `os.path`."""
+    parent = sys.modules[__name__]
+    for part in path.split("."):
+        name = f"{parent.__name__}.{part}"
+        if name not in sys.modules:
+            sys.modules[name] = ModuleType(name)
+            vars(sys.modules[name]).update(__path__=[], __getattr__=partial(_absent, name))
+            setattr(parent, part, sys.modules[name])
+        parent = sys.modules[name]
+    vars(parent).update({function.__name__: function for function in functions}, **others)
+    return parent
+
+
+# Where aiter's releases keep these names, so that an import needs only its prefix changed.
+_submodule("ops.enum", QuantType)
+_submodule("ops.gemm_op_a4w4", gemm_a4w4, gemm_a4w4_asm)
+_submodule("ops.quant", get_hip_quant, get_torch_quant, get_triton_quant)
+_submodule("ops.quant", per_1x32_f4_quant, per_1x32_f4_quant_hip, per_1x32_f4_quant_triton)
+_submodule("ops.shuffle", shuffle_weight)
+_submodule("ops.triton.gemm_afp4wfp4", gemm_afp4wfp4, gemm_afp4wfp4_preshuffle)
+_submodule("ops.triton.gemm.basic.gemm_afp4wfp4", gemm_afp4wfp4, gemm_afp4wfp4_preshuffle)
+_submodule("ops.triton.quant", dynamic_mxfp4_quant)
+_submodule("ops.triton.quant.quant", dynamic_mxfp4_quant)
+_submodule(
+    "utility.dtypes", **{name: getattr(dtypes, name) for name in dir(dtypes) if name[0] != "_"}
+)
+fp4_utils = _submodule(
+    "utility.fp4_utils",
+    e8m0_shuffle,
+    e8m0_to_f32,
+    mxfp4_to_f32,
+    dynamic_mxfp4_quant=_padded_mxfp4_quant,
+)
+__path__: list[str] = []
+
+if not TYPE_CHECKING:  # a type checker should still reject names that do not exist
+    __getattr__ = partial(_absent, __name__)

@@ -3,8 +3,8 @@
 import enum
 import inspect
 import math
+import subprocess
 import sys
-import warnings
 
 import pytest
 import torch
@@ -37,8 +37,10 @@ def block(*values, device="cpu"):
 
 
 def test_the_public_names():
-    gemms = "gemm_a4w4 gemm_a4w4_asm gemm_afp4wfp4"
-    quantizers = "per_1x32_f4_quant_hip per_1x32_f4_quant dynamic_mxfp4_quant"
+    gemms = "gemm_a4w4 gemm_a4w4_asm gemm_afp4wfp4 gemm_afp4wfp4_preshuffle"
+    quantizers = (
+        "per_1x32_f4_quant_hip per_1x32_f4_quant per_1x32_f4_quant_triton dynamic_mxfp4_quant"
+    )
     getters = "get_hip_quant get_torch_quant get_triton_quant QuantType"
     helpers = "shuffle_weight e8m0_shuffle mxfp4_to_f32 e8m0_to_f32 dtypes"
     assert set(aiter.__all__) == set(f"{gemms} {quantizers} {getters} {helpers}".split())
@@ -187,6 +189,20 @@ def test_vllms_sequence(backend):
     assert_rounded(y[:m], fake_quant(x, "up") @ fake_quant(floats).T)
 
 
+@pytest.mark.parametrize("m", [31, 32])
+def test_vllms_sequence_for_few_tokens(backend, m):
+    n, k = 96, 512
+    x = randn(m, k, device=backend.device)
+    floats, weight, scale = checkpoint_weight(n, k, backend.device)
+    weight = aiter.shuffle_weight(weight).view(n // 16, -1)
+    scale = aiter.e8m0_shuffle(scale)[:n].view(n // 32, -1)
+    x_q, x_s = map(u8, aiter.per_1x32_f4_quant_hip(x, shuffle=m >= 32))
+    x_s = x_s.view(len(x_s) // 32, -1) if m >= 32 else x_s
+    y = x.new_full((m, n), math.nan)
+    aiter.gemm_afp4wfp4_preshuffle(x_q, weight, x_s, scale, torch.bfloat16, y)
+    assert_rounded(y, fake_quant(x, "up") @ fake_quant(floats).T)
+
+
 @pytest.mark.parametrize("m", [1, 40])
 def test_atoms_sequence_whose_fifth_argument_was_once_out(backend, m):
     """ATOM passes an uninitialised output buffer where the signature has `bias`."""
@@ -197,9 +213,10 @@ def test_atoms_sequence_whose_fifth_argument_was_once_out(backend, m):
 
     x_q, x_s = aiter.get_hip_quant(MXFP4)(x, quant_dtype=dtypes.fp4x2, scale=None, shuffle=True)
     y = x.new_full(((m + 31) // 32 * 32, n), math.nan)
-    with warnings.catch_warnings():
-        warnings.simplefilter("error", f4gemm.F4gemmWarning)
+    with pytest.warns(f4gemm.F4gemmWarning, match="use the returned tensor") as caught:
+        aiter.gemm_a4w4(x_q, weight, x_s, scale, y, bpreshuffle=True)
         y = aiter.gemm_a4w4(x_q, weight, x_s, scale, y)
+    assert len(caught) == 1
     assert_rounded(y[:m], fake_quant(x, "up") @ fake_quant(floats).T)
 
 
@@ -285,3 +302,32 @@ def test_an_unsupported_argument_is_refused_by_name(function, arguments, keyword
 def test_the_rest_of_aiter_is_said_to_be_elsewhere():
     with pytest.raises(AttributeError, match=r"no 'rms_norm'.*keep `import aiter`"):
         _ = aiter.rms_norm
+
+
+def test_vllms_and_sglangs_imports_need_only_another_prefix():
+    """In a new process, where the first import is also that of `f4gemm.aiter`."""
+    imports = """
+from aiter.ops.triton.gemm.basic.gemm_afp4wfp4 import gemm_afp4wfp4
+from aiter.ops.triton.gemm_afp4wfp4 import gemm_afp4wfp4, gemm_afp4wfp4_preshuffle
+from aiter.ops.triton.quant import dynamic_mxfp4_quant
+from aiter.ops.gemm_op_a4w4 import gemm_a4w4
+from aiter.ops.quant import get_torch_quant, per_1x32_f4_quant_triton
+from aiter.ops.shuffle import shuffle_weight
+from aiter.utility import dtypes, fp4_utils
+from aiter.utility.fp4_utils import e8m0_shuffle
+from aiter import QuantType, fp4_utils, per_1x32_f4_quant_hip
+import torch
+assert dtypes.fp4x2 == torch.float4_e2m1fn_x2
+""".replace("from aiter", "from f4gemm.aiter")
+    ran = subprocess.run([sys.executable, "-c", imports], capture_output=True, text=True)
+    assert ran.returncode == 0, ran.stderr
+
+
+def test_the_quantizer_in_fp4_utils_is_typed_and_padded():
+    x = randn(5, 320)
+    values, scales = aiter.fp4_utils.dynamic_mxfp4_quant(x)
+    assert (values.dtype, scales.dtype, scales.shape) == (dtypes.fp4x2, dtypes.fp8_e8m0, (256, 16))
+    decoded = f4gemm.dequantize(values, u8(scales)[:5, :10], torch.float64)
+    assert torch.equal(decoded, fake_quant(x))
+    with pytest.raises(AttributeError, match="no 'moe_mxfp4_sort'"):
+        _ = aiter.fp4_utils.moe_mxfp4_sort
