@@ -9,6 +9,7 @@ from f4gemm.gpus import DEFAULT_ARCH, GPUS
 from f4gemm.launcher import settings
 from f4gemm.launcher.select import Planned, Tables, plan_call
 from f4gemm.plan.config import Config, Op
+from f4gemm.plan.family import Ranking
 from f4gemm.plan.launches import Launch, Plan, Pointer
 from f4gemm.plan.problems import MAX_K, MAX_M, MAX_N, GemmProblem
 from f4gemm.quant.constants import BLOCK, Precision, check_precision
@@ -69,13 +70,24 @@ def describe(planned: Planned, m: int) -> dict[str, Any]:
         "split_k": plan.config.log2_splits,
         "splits": plan.config.splits,
         "origin": selection.origin,
-        "reason": selection.reason,
+        "reason": selection.reason + _passed_over(planned, ranking),
         "ranking": list(dict.fromkeys(config.kernel for config, _ in ranking)),
         "modelled": [_describe_estimate(planned, *entry) for entry in ranking],
         "scratch_bytes": plan.scratch_bytes,
         "scratch": {name: region._asdict() for name, region in plan.scratch.items()},
         "launches": [_describe_launch(plan, launch, m) for launch in plan.launches_at(m)],
     }
+
+
+def _passed_over(planned: Planned[GemmProblem], ranking: Ranking) -> str:
+    """Why the ranking does not start with the lowest modelled time."""
+    if planned.selection.origin != "model":
+        return ""
+    fastest, us = min(ranking, key=lambda entry: entry[1])
+    if us == ranking[0][1]:
+        return ""
+    why = GPUS[planned.device.arch].family(fastest).why_later
+    return f". {fastest} is modelled at only {us:.2f} µs, but {why}"
 
 
 def _describe_estimate(planned: Planned, config: Config, us: float) -> dict[str, Any]:

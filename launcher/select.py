@@ -24,6 +24,7 @@ class Selection(NamedTuple):
     config: Config
     origin: Origin
     reason: str
+    measured: bool = False  # by a row for exactly this shape
 
 
 class Planned(NamedTuple, Generic[P]):
@@ -102,7 +103,8 @@ def _from_tables(problem: Problem, device: Device, tables: Tables) -> Selection 
         if unsuitable(problem, row.config, device) is None:
             if GPUS[device.arch].family(row.config).follows_row(problem, row.config, row.op):
                 reason = f"{row.origin} for {row.op} at M={row.m} by {row.by} ({row.where})"
-                return Selection(row.config, origin, reason)
+                measured = (origin, row.origin) == ("table", "measured")
+                return Selection(row.config, origin, reason, measured)
             continue
         # A sound row may still not suit this call, with its bias, say. That needs no warning.
         timed = GemmProblem.dense(row.op, row.m, row.n, row.k, problem.precision)

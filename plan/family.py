@@ -32,6 +32,7 @@ class Family(ABC, Generic[P]):
     ops: tuple[str, ...] = ("quant_gemm", "gemm")  # those of the problems that it takes
     precisions: tuple[Precision, ...] = ("w4a4",)
     bf16_splits = False  # split-K adds its slices in bf16
+    why_later = "its family is in a later tier"  # than another, whatever their modelled times
 
     @abstractmethod
     def listing(self) -> Iterable[Mapping[str, object]]:

@@ -15,7 +15,7 @@ from f4gemm.plan.config import Op
 from f4gemm.quant.constants import Precision
 from f4gemm.tables.reader import read_table
 from f4gemm.tables.records import read_text
-from f4gemm.tables.rows import Row, preference
+from f4gemm.tables.rows import AITER_ARCH, Row, preference
 
 DATA = Path(__file__).with_name("data")
 
@@ -49,10 +49,9 @@ def lookup(
 
     The exact M comes first; then each larger M up to the next power of two; then, past the end
     of a table that reaches large M, its last. For one M, measured rows come before modelled ones,
-    and then earlier tables first. On gfx950 quantizing is a launch of its own, so "gemm" rows also
-    serve "quant_gemm": see `row.op`.
+    and then earlier tables first.
     """
-    ops = (op, "gemm") if arch == "gfx950" else (op,)
+    ops = serving_ops(arch, op)
     reach = max(_SMALLEST_REACH, 1 << (m - 1).bit_length())
     found = []
     for position, index in enumerate(_indexes(arch, tables)):
@@ -68,6 +67,11 @@ def lookup(
     return (Match(row, "table" if row.m == m else "nearby") for _, row in found)
 
 
+def serving_ops(arch: str, op: Op) -> tuple[Op, ...]:
+    """Whose rows apply to `op`. Before aiter's objects, quantizing is a launch of its own."""
+    return (op, "gemm") if arch == AITER_ARCH else (op,)
+
+
 def tuned_sizes(
     arch: str, compute_units: int, n: int, k: int, tables: Paths | None = None
 ) -> list[int]:
@@ -81,7 +85,7 @@ def default_tables(arch: str) -> list[Path]:
     paths, missing = _listed(_OUR_VARIABLE)
     if missing:
         raise ArgumentError(missing)
-    if arch == "gfx950":
+    if arch == AITER_ARCH:
         aiters, missing = _listed(_AITER_VARIABLE)
         if missing:  # aiter itself starts without it
             warnings.warn(missing, F4gemmWarning, stacklevel=2)
@@ -98,7 +102,7 @@ def rows_in_use(path: Path) -> list[Row]:
     table = read_table(path)
     table.warn_of_skipped()
     rows = list(table.rows)
-    if path != DATA / "gfx950.csv":
+    if path != DATA / f"{AITER_ARCH}.csv":
         return rows
     return [row for row in rows if catalog.known()[row.config.kernel].stores_within(row.n)]
 

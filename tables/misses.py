@@ -1,4 +1,4 @@
-"""The miss log: shapes that a running server met without an exact row, for `f4gemm tune -i`."""
+"""The miss log: shapes that a running server met with no measured row, for `f4gemm tune -i`."""
 
 import os
 import warnings

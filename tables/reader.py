@@ -14,7 +14,7 @@ from f4gemm.hsaco.catalog import short_name
 from f4gemm.plan.config import Config, Op
 from f4gemm.quant.constants import PRECISIONS
 from f4gemm.tables.records import Record, column_key, printable, read_records
-from f4gemm.tables.rows import COLUMNS, SCHEMA_VERSION, Origin, Row, SkippedRow
+from f4gemm.tables.rows import AITER_ARCH, COLUMNS, SCHEMA_VERSION, Key, Origin, Row, SkippedRow
 
 MAX_LOG2_SPLITS = 16
 
@@ -69,6 +69,16 @@ def read_table(path: Path) -> Table:
             is_current = parse is not _aiter_row and record.integer("schema") == SCHEMA_VERSION
             foreign = not is_current or any(map(record.text, _NOTE_KEYS))
     return Table(path, tuple(rows), tuple(skipped), without_object, foreign)
+
+
+def read_aiter_lines(path: Path) -> list[tuple[Key, dict[str, str]]]:
+    """The key and the cells of each line of aiter's table, Composable Kernel's included."""
+    lines = []
+    for record in read_records(path):
+        if not record.columns.keys() >= _AITER_KEYS:
+            raise record.fault(f"this is not aiter's table, which has {', '.join(_AITERS)}")
+        lines.append((_aiter_key(record), _cells(record)))
+    return lines
 
 
 def _parser(record: Record) -> _Parser:
@@ -158,7 +168,7 @@ def _our_row(record: Record) -> Row:
     arch, kernel = printable(record.text("arch").lower()), printable(record.text("kernel"))
     if not arch or not kernel:
         raise record.fault(f"{'kernel' if arch else 'arch'} is empty")
-    if arch == "gfx950":
+    if arch == AITER_ARCH:
         kernel = short_name(kernel) or kernel
     return Row(
         arch,
@@ -183,14 +193,15 @@ def _aiter_row(record: Record) -> Row | None:
     kernel = short_name(name)
     if kernel is None and "_ZN" not in name and "f4gemm_" not in name:
         return None  # a garbled object's name is kept, to be reported as unknown
+    key = _aiter_key(record)
     return Row(
-        printable(record.text("gfx").lower()) or "gfx950",
-        record.integer("cunum"),
+        key.arch,
+        key.compute_units,
         "",
-        "gemm",
-        record.integer("m"),
-        record.integer("n"),
-        record.integer("k"),
+        key.op,
+        key.m,
+        key.n,
+        key.k,
         Config(kernel or name, 1 << record.integer("splitk", 0, MAX_LOG2_SPLITS)),
         _time(record),
         record.number("errratio"),
@@ -198,6 +209,11 @@ def _aiter_row(record: Record) -> Row | None:
         "aiter's tuner",
         where=record.where,
     )
+
+
+def _aiter_key(record: Record) -> Key:
+    arch, integer = printable(record.text("gfx").lower()) or AITER_ARCH, record.integer
+    return Key(arch, integer("cunum"), "gemm", integer("m"), integer("n"), integer("k"))
 
 
 def _time(record: Record) -> float | None:

@@ -6,6 +6,7 @@ import io
 import math
 import re
 from collections.abc import Iterator, Mapping, Sequence
+from functools import lru_cache
 from itertools import islice
 from pathlib import Path
 from typing import NamedTuple, TypeVar
@@ -20,7 +21,7 @@ _DELIMITERS = ",;\t|"
 _COMMENTS = ("#", "```")
 _SHAPE = frozenset("mnk")
 _EMPTY = frozenset({"", "nan", "na", "n/a", "null", "none", "-"})
-_NUMBER = re.compile(r"[+-]?(\d+(\.\d*)?|\.\d+)(e[+-]?\d+)?|[+-]?inf", re.ASCII | re.IGNORECASE)
+NUMBER = re.compile(r"[+-]?(\d+(\.\d*)?|\.\d+)(e[+-]?\d+)?|[+-]?inf", re.ASCII | re.IGNORECASE)
 _GROUPED = re.compile(r"[1-9]\d{0,2}([., '])\d{3}(?:\1\d{3})*([.,]\d+)?", re.ASCII)
 
 FORMULA_STARTS = ("=", "+", "-", "@")
@@ -65,7 +66,7 @@ class Record(NamedTuple):
     def number(self, column: str) -> float | None:
         """The cell's value, or None if it is empty."""
         cell = self.text(column)
-        if _NUMBER.fullmatch(cell):
+        if NUMBER.fullmatch(cell):
             return float(cell)
         if cell.lower() in _EMPTY:
             return None
@@ -78,7 +79,7 @@ class Record(NamedTuple):
             elif mark == self.delimiter:
                 raise self.bad_cell(column, ", which can be read two ways; use no comma")
         plain = plain.replace(",", ".")
-        if not _NUMBER.fullmatch(plain):
+        if not NUMBER.fullmatch(plain):
             raise self.bad_cell(column, "; expected a number")
         return float(plain)
 
@@ -101,6 +102,7 @@ class Record(NamedTuple):
         return int(value)
 
 
+@lru_cache(maxsize=256)
 def column_key(title: str) -> str:
     """A column's title without case, spaces or punctuation: `cu_num` and `CU num` are `cunum`."""
     return re.sub(r"[\W_]+", "", title).lower()

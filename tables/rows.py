@@ -9,6 +9,8 @@ from f4gemm.quant.constants import Precision
 
 Origin = Literal["measured", "modelled"]
 
+AITER_ARCH = "gfx950"  # what aiter's objects run on, and its tables mean with no gfx column
+
 # Users keep these files. A new column needs no new version if an empty cell means what its absence
 # did, since a row with a value in an unknown column is skipped. Changing a meaning does.
 SCHEMA_VERSION = 2

@@ -2,54 +2,67 @@
 
 import csv
 import io
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 
 from f4gemm._files import replacing
 from f4gemm.hsaco.catalog import known, symbol_of
-from f4gemm.tables.records import FORMULA_STARTS, column_key, printable
-from f4gemm.tables.rows import COLUMNS, SCHEMA_VERSION, Row, SkippedRow
+from f4gemm.tables.records import FORMULA_STARTS, NUMBER, column_key, printable
+from f4gemm.tables.rows import COLUMNS, SCHEMA_VERSION, Key, Row, SkippedRow
 
 AITER_COLUMNS = (
     *("gfx", "cu_num", "M", "N", "K", "kernelId", "splitK", "us", "kernelName"),
     *("tflops", "bw", "errRatio"),
 )
 
+Cells = Mapping[str, object]  # by column title
+
 
 def write_table(path: Path, rows: Iterable[Row], skipped: Iterable[SkippedRow] = ()) -> None:
     """Our schema, sorted so that one weight's rows stand together. Skipped rows follow, whole."""
     ordered = sorted(rows, key=lambda r: (r.key._replace(m=0), r.m))
-    titles = {column_key(title): title for title in COLUMNS}
-    kept = [
-        {titles.setdefault(column_key(title), title): cell for title, cell in row.cells.items()}
-        for row in skipped
-    ]
-    header = list(titles.values())
-    blanks = [None] * (len(header) - len(COLUMNS))
-    lines = [(*stored_values(row), *blanks) for row in ordered]
-    lines += dict.fromkeys(tuple(cells.get(title, "") for title in header) for cells in kept)
-    _write_csv(path, header, lines)
-
-
-def stored_values(row: Row) -> tuple[str | int | float | None, ...]:
-    """A row's value for each of COLUMNS."""
-    return (
-        *(SCHEMA_VERSION, row.arch, row.compute_units, row.card, row.op, row.precision),
-        *(row.experts or None, row.top_k or None, row.m, row.n, row.k),
-        *(row.config.kernel, row.config.splits, row.us, row.error, row.origin, row.by),
-    )
+    kept = {frozenset(i for i in row.cells.items() if i[1]): row.cells for row in skipped}.values()
+    titles = [*COLUMNS, *(title for cells in kept for title in cells)]
+    _write_csv(path, titles, [*map(stored_cells, ordered), *kept])
 
 
 def row_fields(row: Row) -> dict[str, object]:
     """A row by column, with its place, for JSON."""
-    return dict(zip(COLUMNS, stored_values(row), strict=True)) | {"where": row.where}
+    return {**stored_cells(row), "where": row.where}
+
+
+def stored_cells(row: Row) -> Cells:
+    values = (
+        *(SCHEMA_VERSION, row.arch, row.compute_units, row.card, row.op, row.precision),
+        *(row.experts or None, row.top_k or None, row.m, row.n, row.k),
+        *(row.config.kernel, row.config.splits, row.us, row.error, row.origin, row.by),
+    )
+    return dict(zip(COLUMNS, values, strict=True))
 
 
 def write_aiter_table(path: Path, rows: Iterable[Row], *, gfx_column: bool) -> None:
     """aiter's schema. Rows must name known objects; newer aiter keys on a leading `gfx` too."""
+    _write_csv(path, AITER_COLUMNS[not gfx_column :], _aiter_lines(rows).values())
+
+
+def write_updated_aiter_table(
+    path: Path, rows: Iterable[Row], old: Sequence[tuple[Key, Cells]]
+) -> int:
+    """`old` in its own columns and order, with `rows` in place of its lines for their shapes.
+
+    Returns the number of rows written.
+    """
+    new = _aiter_lines(rows)
+    unwritten = dict(new)  # aiter refuses a shape that comes twice
+    in_place = [unwritten.pop(key, None) if key in new else cells for key, cells in old]
+    lines = [*filter(None, in_place), *unwritten.values()]
+    _write_csv(path, [title for _, cells in old for title in cells] or AITER_COLUMNS[1:], lines)
+    return len(lines)
+
+
+def _aiter_lines(rows: Iterable[Row]) -> dict[Key, Cells]:
     kernel_ids = {name: index for index, name in enumerate(known())}  # aiter goes by the name
-    first = 0 if gfx_column else 1
-    lines = []
+    lines: dict[Key, Cells] = {}
     for row in sorted(rows, key=lambda r: (r.compute_units, r.m, r.n, r.k)):
         m, n, k, kernel = row.m, row.n, row.k, row.config.kernel
         moved = (m + n) * k // 2 + 2 * m * n
@@ -58,8 +71,8 @@ def write_aiter_table(path: Path, rows: Iterable[Row], *, gfx_column: bool) -> N
             *(row.arch, row.compute_units, m, n, k, kernel_ids[kernel], row.config.log2_splits),
             *(row.us or 0, symbol_of(kernel), *rates, row.error or 0.0),
         )
-        lines.append(line[first:])
-    _write_csv(path, AITER_COLUMNS[first:], lines)
+        lines[row.key._replace(op="gemm")] = dict(zip(AITER_COLUMNS, line, strict=True))
+    return lines
 
 
 def _inert(value: object) -> object:
@@ -67,12 +80,19 @@ def _inert(value: object) -> object:
     if not isinstance(value, str):
         return value
     text = printable(value).strip()
-    return f"'{text}" if text.startswith(FORMULA_STARTS) else text
+    return f"'{text}" if text.startswith(FORMULA_STARTS) and not NUMBER.fullmatch(text) else text
 
 
-def _write_csv(path: Path, header: Sequence[str], lines: Iterable[Sequence[object]]) -> None:
+def _write_csv(path: Path, titles: Iterable[str], lines: Iterable[Cells]) -> None:
+    """Titles that differ only in spelling are one column. Cells under no title are left out."""
+    header: dict[str, str] = {}
+    for title in titles:
+        header.setdefault(column_key(title), title)
     text = io.StringIO()
     writer = csv.writer(text, lineterminator="\n")
-    writer.writerows(map(_inert, line) for line in (header, *lines))
+    writer.writerow(map(_inert, header.values()))
+    for line in lines:
+        cells = {column_key(title): cell for title, cell in line.items()}
+        writer.writerow(_inert(cells.get(key)) for key in header)
     with replacing(path) as file:
         file.write(text.getvalue().encode())

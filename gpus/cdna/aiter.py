@@ -25,6 +25,7 @@ _SAMPLE = ("32x128", "128x512")  # the most used, and one that splits K
 class AiterFamily(Family):
     source = "aiter"
     bf16_splits = True
+    why_later = "that time leaves out the quantizer's launch, which decode cannot hide"
 
     def listing(self) -> Iterator[dict[str, object]]:
         installed, unverified = catalog.installed(), catalog.unverified()

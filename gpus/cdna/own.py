@@ -26,6 +26,7 @@ _SAMPLE = ("fused_16x32", "tiled_64x128")  # at each precision
 
 class OwnFamily(Family):
     precisions = PRECISIONS
+    why_later = "no measurement backs that time, while aiter's objects have been timed"
 
     def listing(self) -> Iterator[dict[str, object]]:
         for name, obj in built_objects().items():

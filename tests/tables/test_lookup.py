@@ -158,6 +158,20 @@ def test_calls_log_their_misses_and_explain_does_not(tmp_path, monkeypatch, emul
     assert (tmp_path / "misses.csv").read_text() == "op,M,N,K,precision\nquant_gemm,3,64,512,w4a4\n"
 
 
+def test_a_modelled_row_is_still_a_miss(tmp_path, monkeypatch, emulated):
+    import torch
+
+    rows = (
+        row(m, "fused_16x32", op="quant_gemm", n=64, k=512, origin=origin)
+        for m, origin in ((3, "modelled"), (4, "measured"))
+    )
+    monkeypatch.setenv("F4GEMM_TABLES", str(table(tmp_path / "t.csv", *rows)))
+    monkeypatch.setenv(misses.VARIABLE, str(tmp_path / "misses.csv"))
+    for m in (3, 4):
+        f4gemm.linear(torch.randn(m, 512).bfloat16(), f4gemm.pack(torch.randn(64, 512)))
+    assert [shape.m for shape in read_shapes(tmp_path / "misses.csv")] == [3]
+
+
 def test_a_miss_log_that_cannot_grow_only_warns(tmp_path, monkeypatch):
     (tmp_path / "full.csv").touch()
     os.truncate(tmp_path / "full.csv", misses.MAX_LOG_BYTES)

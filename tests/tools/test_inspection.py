@@ -107,6 +107,14 @@ def test_explain_takes_a_precision():
     assert "quant_gemm at w4a16" in f4gemm(line).out
 
 
+def test_explain_says_why_a_lower_modelled_time_ranks_later(objects):
+    found = library.explain(64, 1280, 8192, tables=[])
+    fastest = min(found["modelled"], key=lambda entry: entry["us"])
+    assert fastest["kernel"] != found["kernel"]
+    assert fastest["kernel"] in found["reason"] and "no measurement" in found["reason"]
+    assert library.explain(64, 1280, 8192, arch="sm90", tables=[])["reason"].endswith("ranking")
+
+
 def test_explain_follows_a_table(objects, tmp_path):
     table = tmp_path / "mine.csv"
     symbol = objects["96x384"].symbol

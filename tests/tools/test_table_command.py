@@ -85,6 +85,51 @@ def test_merge(run, tmp_path):
         assert "".join(line["kernel"] for line in lines_of(out)) == expected
 
 
+def test_merge_reports_unsafe_rows_and_can_drop_them(run, tmp_path, capsys):
+    safe = table(tmp_path / "safe.csv", row(16384, "96x128", n=800, k=5120))
+    files, out = [tuned_table(), safe], tmp_path / "out.csv"
+    cli.main(["table", "merge", *map(str, files), "-o", str(out)])
+    notes = capsys.readouterr().err
+    assert (notes.count(": unsafe: "), "--drop-unsafe" in notes) == (12, True)
+    report = run("merge", *files, "-o", out, "--drop-unsafe")[2]
+    assert (report["rows"], report["left_out"]) == (785, {"it is unsafe or unknown": 12})
+    assert run("check", out)[0] == 0
+
+
+def test_check_names_the_rows_that_no_call_will_use(run, tmp_path):
+    """AMD measured the GEMM alone at M = 1 and 64. That says nothing of a fused kernel."""
+    guess = {"n": 1280, "k": 8192, "origin": "modelled"}
+    first = table(tmp_path / "a.csv", row(5), row(6, "256x256", n=2880))
+    rows = (
+        row(5),
+        row(6, n=2880),
+        row(1, **guess),
+        *(row(m, op="quant_gemm", **guess) for m in (1, 64)),
+    )
+    findings = run("check", first, table(tmp_path / "b.csv", *rows))[2]["findings"]
+    unused = [(f["row"]["op"], f["row"]["M"]) for f in findings if f["kind"] == "duplicate"]
+    assert sorted(unused) == [("gemm", 1), ("gemm", 5), ("quant_gemm", 64)]
+
+
+def test_an_update_keeps_aiters_columns_order_and_other_rows(run, tmp_path):
+    theirs, out = tmp_path / "theirs.csv", tmp_path / "out.csv"
+    header = "gfx,cu_num,M,N,K,kernelId,splitK,us,kernelName,libtype\n"
+    kept = "gfx950,256,1,4096,1024,-1,0,-1,a4w4_blockscale,ck\n"
+    kept += "gfx942,256,64,4096,1024,3,0,2.50,x,ck\n"
+    replaced = "gfx950,256,64,4096,1024,7,0,9.0,a4w4_blockscale,ck\n"
+    theirs.write_text(header + replaced + kept + replaced)
+    ours = table(tmp_path / "ours.csv", row(64), row(65))
+    assert run("export", ours, "--update", theirs, "-o", out)[2]["rows"] == 4
+    lines = out.read_text().splitlines(keepends=True)
+    assert (lines[0], "".join(lines[2:4])) == (header, kept)
+    assert [(row.m, row.config.kernel) for row in read_table(out).rows] == [
+        (64, "64x128"),
+        (65, "64x128"),
+    ]
+    for mistake in (["--update", ours], ["--update", out], ["--update", theirs, "--gfx"]):
+        assert run("export", ours, "-o", out, *mistake)[0] == 2
+
+
 @pytest.mark.parametrize("command", ["merge", "export"])
 def test_an_input_is_never_rewritten(run, tmp_path, command):
     path = table(tmp_path / "t.csv", row())

@@ -11,7 +11,7 @@ import pytest
 
 import f4gemm
 from f4gemm._errors import LaunchError
-from f4gemm.gpus import HOPPER
+from f4gemm.gpus import GFX950, HOPPER
 from f4gemm.gpus.hopper.program import Program
 from f4gemm.plan.config import Config
 from f4gemm.quant.constants import PRECISIONS
@@ -124,6 +124,27 @@ def test_our_kernels_pass_the_tuners_check_on_a_ragged_shape(tmp_path, hip):
         assert [outcome.status for outcome in outcomes.values()] == ["timed", "timed"]
         chosen = f4gemm.explain(3, 24, 1056, tables=[tmp_path / "t.csv"], precision=shape.precision)
         assert (chosen["kernel"], chosen["origin"]) == (written.config.kernel, "table")
+
+
+def test_few_candidates_include_each_familys_best():
+    object_path()
+    modelled = f4gemm.explain(64, 1280, 8192, tables=[])["modelled"]
+    first, fastest = modelled[0], min(modelled, key=lambda entry: entry["us"])
+    configs = search._candidates(Shape("quant_gemm", 64, 1280, 8192), GFX950.device, QUICK)
+    assert [GFX950.family(config).source for config in configs] == ["aiter", "f4gemm"]
+    assert configs == [(entry["kernel"], entry["splits"]) for entry in (first, fastest)]
+
+
+def test_tune_says_which_calls_will_use_its_rows(tmp_path, capsys):
+    def notes(*flags):
+        shape = ["-m", "64,65", "-n", "1280", "-k", "8192", "--modelled", "gfx950"]
+        cli.main(["tune", *shape, "-o", str(tmp_path / f"{len(flags)}.csv"), *flags])
+        return capsys.readouterr().err
+
+    assert "f4gemm.aiter will use none: tune with --op gemm" in notes()
+    said = notes("--op", "gemm")
+    assert "2 rows are for gemm_a4w4" in said and "will use none" not in said
+    assert said.count("no call will use this row") == 1  # AMD measured M = 64
 
 
 def test_ranks_that_write_at_once_lose_no_row(tmp_path):

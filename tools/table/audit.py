@@ -1,6 +1,7 @@
 """What `f4gemm table` does to rows: check them, merge them, compare them, and pick aiter's."""
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections import Counter
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from functools import lru_cache
 from typing import Literal, NamedTuple
 
@@ -11,6 +12,7 @@ from f4gemm.launcher.explanation import dense_problem
 from f4gemm.launcher.select import unsuitable
 from f4gemm.plan.config import Device
 from f4gemm.plan.problems import GemmProblem
+from f4gemm.tables.lookup import default_tables, rows_in_use, serving_ops
 from f4gemm.tables.rows import Key, Row, best_rows
 
 
@@ -20,6 +22,11 @@ class Finding(NamedTuple):
     kind: Literal["unsafe", "unknown", "duplicate", "other GPU"]
     row: Row
     cause: str
+
+    def __str__(self) -> str:
+        kind, row, cause = self
+        shape = f"{row.m}x{row.n}x{row.k} at {row.precision}"
+        return f"{row.where}: {kind}: {row.config.kernel} for {shape}: {cause}"
 
     @property
     def is_fault(self) -> bool:
@@ -32,16 +39,35 @@ class Change(NamedTuple):
     new: Row | None
 
 
-def check(rows: Sequence[Row]) -> Iterator[Finding]:
-    """What lookup and the selector would pass over in one table, and why."""
-    best = best_rows(rows)
+def check(tables: Sequence[Sequence[Row]]) -> Iterator[Finding]:
+    """The rows that no call will use when these tables come first, and why."""
+    rows = [row for table in tables for row in table]
+    # Only a modelled row can lose to a table that comes later.
+    archs = {row.arch for row in rows if row.origin == "modelled"} & GPUS.keys()
+    later = [rows_in_use(path) for arch in archs for path in default_tables(arch)]
+    best = {row.key: row for row in merge([without_faults(each) for each in (*tables, *later)])}
     for row in rows:
         if finding := fault(row):
             yield finding
         elif row.arch not in GPUS:
             yield Finding("other GPU", row, f"f4gemm has no kernels for {row.arch}")
-        elif best[row.key] is not row:
-            yield Finding("duplicate", row, f"{best[row.key].where} comes first")
+        elif (used := _used_for(row, best)) is not row:
+            yield Finding("duplicate", row, f"{used.where} comes first")
+
+
+def callers(rows: Sequence[Row]) -> Iterator[str]:
+    """Which calls the rows serve, since a row for one operation is lost on the other."""
+    counts = Counter(row.op for row in rows)
+    if counts["gemm"]:
+        yield f"{counts['gemm']} rows are for gemm_a4w4 and the other calls that take A as MXFP4."
+    if counts["quant_gemm"]:
+        yield f"{counts['quant_gemm']} rows are for linear, Linear and quant_gemm."
+    if not counts["gemm"] and any(row.precision == "w4a4" for row in rows):
+        yield "gemm_a4w4 and the other calls of f4gemm.aiter will use none: tune with --op gemm."
+
+
+def without_faults(rows: Iterable[Row]) -> list[Row]:
+    return [row for row in rows if not fault(row)]
 
 
 def fault(row: Row) -> Finding | None:
@@ -97,6 +123,18 @@ def for_aiter(rows: Iterable[Row]) -> list[Row]:
     for row in sorted(rows, key=lambda row: row.op != "gemm"):
         chosen.setdefault(row.key._replace(op="gemm"), row)
     return list(chosen.values())
+
+
+def _used_for(row: Row, best: Mapping[Key, Row]) -> Row:
+    """The row that a call of exactly this row's shape follows."""
+    problem = GemmProblem.dense(row.op, row.m, row.n, row.k, row.precision)
+    for op in serving_ops(row.arch, row.op):
+        other = best.get(row.key._replace(op=op))
+        if other and other.origin == "measured":
+            family = GPUS[row.arch].family(other.config)
+            if op == row.op or family.follows_row(problem, other.config, op):
+                return other
+    return best[row.key]
 
 
 def _names_aiters(row: Row) -> bool:

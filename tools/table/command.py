@@ -11,9 +11,15 @@ from f4gemm._errors import ArgumentError
 from f4gemm._files import check_apart
 from f4gemm.gpus import GPUS
 from f4gemm.tables.lookup import default_tables, rows_in_use
-from f4gemm.tables.reader import Table, read_table
+from f4gemm.tables.reader import Table, read_aiter_lines, read_table
 from f4gemm.tables.rows import COLUMNS, Row
-from f4gemm.tables.writer import row_fields, stored_values, write_aiter_table, write_table
+from f4gemm.tables.writer import (
+    row_fields,
+    stored_cells,
+    write_aiter_table,
+    write_table,
+    write_updated_aiter_table,
+)
 from f4gemm.tools import options, output
 from f4gemm.tools.table import audit
 
@@ -56,23 +62,24 @@ def show(
     for path, rows in tables.items():
         output.say(f"{path}: {len(rows)} rows")
         if rows:
-            output.print_table(COLUMNS[1:], (stored_values(row)[1:] for row in rows))
+            output.print_table(COLUMNS[1:], ([*stored_cells(row).values()][1:] for row in rows))
 
 
 @command.command()
 def check(files: Files = None, as_json: options.Json = False) -> None:
     """Report rows that are unsafe, unknown or shadowed. Exits with 1 for the first two."""
-    tables = _read(files)
-    findings = [finding for rows in tables.values() for finding in audit.check(rows)]
-    checked, faults = sum(map(len, tables.values())), sum(f.is_fault for f in findings)
+    tables = list(_read(files).values())
+    rows, findings = [row for table in tables for row in table], list(audit.check(tables))
+    faults = sum(finding.is_fault for finding in findings)
     if as_json:
         listed = [{"kind": f.kind, "cause": f.cause, "row": row_fields(f.row)} for f in findings]
-        output.print_json({"rows": checked, "faults": faults, "findings": listed})
+        output.print_json({"rows": len(rows), "faults": faults, "findings": listed})
     else:
-        for kind, row, cause in findings:
-            shape = f"{row.m}x{row.n}x{row.k} at {row.precision}"
-            output.say(f"{row.where}: {kind}: {row.config.kernel} for {shape}: {cause}")
-        output.say(f"{checked} rows checked, {faults} unsafe or unknown")
+        for finding in findings:
+            output.say(str(finding))
+        output.say(f"{len(rows)} rows checked, {faults} unsafe or unknown")
+    for line in audit.callers(rows):
+        output.note(line)
     if faults:
         raise typer.Exit(1)
 
@@ -84,16 +91,26 @@ def merge(
     fastest: Annotated[
         bool, typer.Option("--fastest", help="Keep the fastest row, whichever file has it.")
     ] = False,
+    drop_unsafe: Annotated[
+        bool, typer.Option("--drop-unsafe", help="Leave out the rows that fail `table check`.")
+    ] = False,
     as_json: options.Json = False,
 ) -> None:
     """Write a table in f4gemm's schema: one row for each GPU, operation, precision and shape."""
     check_apart("-o", to, files)
     named = _read_named(files)
-    tables = [table.rows for table in named]
+    tables = [audit.without_faults(table.rows) if drop_unsafe else table.rows for table in named]
     rows = audit.merge(tables, fastest=fastest)
     write_table(to, rows, [row for table in named for row in table.skipped])
-    shadowed = Counter({"another row has the same key": sum(map(len, tables)) - len(rows)})
-    _report_written(to, len(rows), +shadowed, as_json)
+    if faults := list(filter(None, map(audit.fault, rows))):
+        output.note("\n".join(map(str, faults)))
+        output.note(f"{len(faults)} rows are unsafe or unknown; --drop-unsafe leaves them out")
+    read, offered = sum(len(table.rows) for table in named), sum(map(len, tables))
+    left_out = {
+        "it is unsafe or unknown": read - offered,
+        "another row has the same key": offered - len(rows),
+    }
+    _report_written(to, len(rows), +Counter(left_out), as_json)
 
 
 @command.command(short_help="Compare two tables.")
@@ -127,11 +144,17 @@ def export(
     gfx: Annotated[
         bool, typer.Option("--gfx", help="Add the leading gfx column of newer aiter releases.")
     ] = False,
+    update: Annotated[
+        Path | None,
+        typer.Option(metavar="CSV", help="aiter's table: keep its columns, and its other rows."),
+    ] = None,
     as_json: options.Json = False,
 ) -> None:
     """Write the safe, measured rows that name aiter's objects, for AITER_CONFIG_GEMM_A4W4."""
+    if gfx and update:
+        raise ArgumentError("--update keeps that table's own columns; drop --gfx")
     tables = _read(files)
-    check_apart("-o", to, tables)
+    check_apart("-o", to, [*tables, *filter(None, [update])])
     reasons = {row: audit.unexportable(row) for rows in tables.values() for row in rows}
     usable = [[row for row in rows if not reasons[row]] for rows in tables.values()]
     rows = audit.for_aiter(audit.merge(usable))
@@ -142,8 +165,13 @@ def export(
             f"no row can be exported ({'; '.join(+left_out) or 'there are none'}); make some with"
             " `F4GEMM_KERNELS=aiter f4gemm tune --op gemm`"
         )
-    write_aiter_table(to, rows, gfx_column=gfx)
-    _report_written(to, len(rows), +left_out, as_json)
+    written = len(rows)
+    if update:
+        written = write_updated_aiter_table(to, rows, read_aiter_lines(update))
+        output.note(f"{written - len(rows)} rows are kept from {update}")
+    else:
+        write_aiter_table(to, rows, gfx_column=gfx)
+    _report_written(to, written, +left_out, as_json)
 
 
 def _read(files: Sequence[Path] | None) -> dict[Path, Sequence[Row]]:
@@ -159,7 +187,7 @@ def _read_named(files: Sequence[Path]) -> list[Table]:
         if table.without_object:
             output.note(
                 f"{table.path}: {table.without_object} rows name no code object, like Composable"
-                " Kernel's, and are left out"
+                " Kernel's, and are left out; `table export --update` keeps them"
             )
     return tables
 

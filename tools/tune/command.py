@@ -19,10 +19,11 @@ from f4gemm.plan.config import Op
 from f4gemm.tables.shapes import DEFAULT_OP, Shape, model_shapes, read_shapes
 from f4gemm.tables.writer import row_fields
 from f4gemm.tools import options, output
+from f4gemm.tools.table import audit
 from f4gemm.tools.tune import search
 from f4gemm.tools.tune.messages import Effort
 from f4gemm.tools.tune.search import Report, Result, Settings
-from f4gemm.tools.tune.store import wait_for_ranks
+from f4gemm.tools.tune.store import existing_table, wait_for_ranks
 from f4gemm.tools.tune.worker import real_gpu
 
 _USUAL = Settings()
@@ -89,7 +90,7 @@ def command(
         _USUAL.effort.cold_bytes >> 20
     ),
     finalists: Annotated[int, _count(about="Candidates to time in full.")] = _USUAL.finalists,
-    max_candidates: Annotated[int | None, _count(about="Try only the model's N best.")] = None,
+    max_candidates: Annotated[int | None, _count(about="Try N: each family's best first.")] = None,
     timeout: Annotated[int, _count(about="Seconds after which a trial has hung.")] = _USUAL.timeout,
     retune: Annotated[
         bool, typer.Option("--all", help="Also measure shapes that the table already has.")
@@ -125,7 +126,14 @@ def command(
     else:
         raise ArgumentError("--modelled times nothing, so it takes no option about timing")
 
-    done = sum(result.row is not None for result in results)
+    rows = [result.row for result in results if result.row]
+    done = len(rows)
+    for line in audit.callers(rows):
+        output.note(line)
+    if modelled:  # a measured row in any table goes before these
+        for kind, row, cause in audit.check([existing_table(table).rows]):
+            if kind == "duplicate":
+                output.note(f"{row.where}: no call will use this row: {cause}")
     if as_json:
         output.print_json({"table": table, "shapes": list(map(_result_fields, results))})
     else:
@@ -215,13 +223,14 @@ def _progress_bar(shown: bool) -> Iterator[Report]:
 
 def _summary(result: Result) -> str:
     shape, row, outcomes = result
+    label = f"{shape.where}: {shape}" if shape.where else shape
     if row is None:
-        lines = [f"{shape}: no row, as all {len(outcomes)} candidates were dropped"]
+        lines = [f"{label}: no row, as all {len(outcomes)} candidates were dropped"]
     else:
         among = f"best of {len(outcomes)}" if outcomes else row.origin
         kept = ", kept from the table" if row.where else ""
         time = f", {row.us:.2f} µs" if row.us else ""
-        lines = [f"{shape}: {row.config}{time} ({among}{kept})"]
+        lines = [f"{label}: {row.config}{time} ({among}{kept})"]
     dropped: dict[str, list[str]] = {}
     for config, (status, _, _, detail) in outcomes.items():
         if status != "timed":
@@ -231,7 +240,7 @@ def _summary(result: Result) -> str:
 
 
 def _result_fields(result: Result) -> dict[str, object]:
-    op, m, n, k, precision, _ = result.shape
+    op, m, n, k, precision, where = result.shape
     candidates = [c._asdict() | outcome._asdict() for c, outcome in result.outcomes.items()]
     row = row_fields(result.row) if result.row else None
     return {
@@ -240,6 +249,7 @@ def _result_fields(result: Result) -> dict[str, object]:
         "m": m,
         "n": n,
         "k": k,
+        "from": where,
         "row": row,
         "candidates": candidates,
     }

@@ -27,7 +27,7 @@ _FINALIST_MARGIN = 1.15  # a candidate screened slower than this times the best 
 class Settings(NamedTuple):
     effort: Effort = Effort(warmup=2, iters=40, replays=11, cold_bytes=COLD_MIB << 20)
     finalists: int = 3
-    max_candidates: int | None = None  # None: all; else the cost model's best
+    max_candidates: int | None = None  # None: all
     max_error: float = 0.01
     bf16_splits: bool = False  # aiter's own split-K
     retune: bool = False
@@ -59,9 +59,7 @@ def distinct(shapes: Sequence[Shape]) -> list[Shape]:
             _problem(shape)
         except ArgumentError as error:
             raise ArgumentError(f"{shape.where}: {error}" if shape.where else error) from None
-        found.setdefault(
-            (shape.n, shape.k, shape.op, shape.precision, shape.m), shape._replace(where="")
-        )
+        found.setdefault((shape.n, shape.k, shape.op, shape.precision, shape.m), shape)
     return [found[key] for key in sorted(found)]
 
 
@@ -150,7 +148,7 @@ class _Search:
         return Result(shape, row, outcomes)
 
     def _trial(self, shape: Shape, config: Config, effort: Effort) -> Outcome:
-        trial = Trial(shape, config, effort, self._settings.max_error)
+        trial = Trial(shape._replace(where=""), config, effort, self._settings.max_error)
         entry = self._worker.device, self._worker.card, trial
         outcome = self._journal.get(entry)
         if outcome is None:
@@ -181,7 +179,9 @@ def _candidates(shape: Shape, device: Device, settings: Settings) -> list[Config
         for config in gpu.candidates(_problem(shape), device)
         if settings.bf16_splits or config.splits == 1 or not gpu.family(config).bf16_splits
     ]
-    return configs[: settings.max_candidates]
+    # Each family has a model of its own, so only a measurement can compare their best.
+    best = {gpu.family(config): config for config in reversed(configs)}.values()
+    return sorted(configs, key=lambda config: config not in best)[: settings.max_candidates]
 
 
 def _key(shape: Shape, device: Device) -> Key:
