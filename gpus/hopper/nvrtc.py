@@ -22,7 +22,8 @@ def _bindings() -> Any:
     except RuntimeError as error:
         raise MissingDependencyError(
             f"libnvrtc did not load ({error}). torch's CUDA wheels bring it; "
-            "otherwise: pip install nvidia-cuda-nvrtc"
+            "otherwise pip install nvidia-cuda-nvrtc-cu12 for a CUDA 12 driver, or "
+            "nvidia-cuda-nvrtc for CUDA 13, with cuda-bindings of the same major version"
         ) from error
     return nvrtc
 

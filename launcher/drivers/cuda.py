@@ -21,6 +21,7 @@ class CudaDriver:
         self._cu = cu = driver
         self._call(cu.cuInit, 0)
         handle = self._call(cu.cuDeviceGet, ordinal)
+        self._handle = int(handle)
         self._context = self._call(cu.cuDevicePrimaryCtxRetain, handle)
         attribute = cu.CUdevice_attribute
         major, minor, units, self._shared_limit = (
@@ -41,8 +42,11 @@ class CudaDriver:
 
     def prepare(self, plan: Plan, launch: Launch, arguments: Arguments) -> Enqueue:
         cu = self._cu
-        # A thread that has made no CUDA runtime call yet has no context.
-        self._call(cu.cuCtxSetCurrent, self._context)
+        # A thread that has made no CUDA runtime call yet has no context. One that has its own on
+        # this device, such as a green context, keeps it.
+        status, current = cu.cuCtxGetDevice()
+        if status or int(current) != self._handle:
+            self._call(cu.cuCtxSetCurrent, self._context)
         function, config = self._function(launch.kernel), self._config(launch)
         parameters = (ctypes.c_void_p * 1)(ctypes.addressof(arguments))
         config_at, function_at, parameters_at = map(
@@ -90,7 +94,12 @@ class CudaDriver:
             image = kernel.image()  # outside the lock, since it may compile
             with self._loading:
                 if kernel not in self._functions:
-                    self._functions[kernel] = self._load(image, kernel.symbol)
+                    # Into the primary context, which outlives the green ones that share it.
+                    self._call(self._cu.cuCtxPushCurrent, self._context)
+                    try:
+                        self._functions[kernel] = self._load(image, kernel.symbol)
+                    finally:
+                        self._cu.cuCtxPopCurrent()
         return self._functions[kernel]
 
     def _load(self, image: bytes, symbol: str) -> Any:
@@ -112,4 +121,20 @@ class CudaDriver:
 
     def _error(self, action: str, status: Any) -> LaunchError:
         text = self._cu.cuGetErrorString(status)[1] or b"no description"
-        return LaunchError(f"{action} failed with {status.name}: {text.decode()}")
+        message = f"{action} failed with {status.name}: {text.decode()}"
+        return LaunchError(message + (self._version_gap() if action == "cuModuleLoadData" else ""))
+
+    def _version_gap(self) -> str:
+        """A driver loads no code from a compiler of a later major version."""
+        from cuda.bindings import nvrtc
+
+        major, rest = divmod(self._cu.cuDriverGetVersion()[1], 1000)
+        _, compiler, compiler_minor = nvrtc.nvrtcVersion()
+        if compiler <= major:
+            return ""
+        package = "nvidia-cuda-nvrtc-cu12" if major == 12 else f"'nvidia-cuda-nvrtc=={major}.*'"
+        return (
+            f". The kernel is from NVRTC {compiler}.{compiler_minor}, but the driver supports only "
+            f"CUDA {major}.{rest // 10}; update it, or: "
+            f"pip install 'cuda-bindings=={major}.*' {package}"
+        )
