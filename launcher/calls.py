@@ -19,6 +19,7 @@ from f4gemm.launcher.bind import bind
 from f4gemm.launcher.drivers.protocol import Driver
 from f4gemm.launcher.options import Options
 from f4gemm.launcher.select import Planned, plan_call
+from f4gemm.launcher.tracing import warn_of_gradient
 from f4gemm.launcher.validate import Tensors
 from f4gemm.plan.batches import batch_range
 from f4gemm.plan.problems import ALIGNMENT, GemmProblem, QuantizeProblem
@@ -75,6 +76,8 @@ def gemm(
         )
         # fmt: on
         call: Gemm | None = cache.find(key, m)
+        if a.requires_grad or (bias is not None and bias.requires_grad):
+            warn_of_gradient()
     except NOT_A_KEY:
         validate.gemm_problem(Tensors(a, a_scale, b, b_scale, bias, out), options)
         raise

@@ -12,6 +12,7 @@ from torch import Tensor
 
 from f4gemm.launcher import calls
 from f4gemm.launcher.options import Options
+from f4gemm.launcher.tracing import warn_of_gradient
 from f4gemm.quant.constants import BLOCK, Rounding, shuffled_scale_shape
 
 _OPERANDS = "Tensor a, Tensor? a_scale, Tensor b, Tensor b_scale, Tensor? bias"
@@ -99,7 +100,14 @@ def register(schema: str, real: Any, fake: Any) -> None:
     _library.impl(name, real, "CompositeExplicitAutograd")  # type: ignore[no-untyped-call]
     # As in eager mode, results carry no gradient.
     _library.impl(name, torch.library.fallthrough_kernel, "Autograd")  # type: ignore[no-untyped-call]
-    torch.library.register_fake(f"f4gemm::{name}", fake, lib=_library)
+
+    def traced(*arguments: Any) -> Any:
+        # Compiled code runs with gradients off, so only tracing can tell.
+        if any(isinstance(each, Tensor) and each.requires_grad for each in arguments):
+            warn_of_gradient()
+        return fake(*arguments)
+
+    torch.library.register_fake(f"f4gemm::{name}", traced, lib=_library)
 
 
 register(f"gemm({_OPERANDS}, {_OPTIONS}) -> Tensor", _gemm, _gemm_fake)

@@ -14,7 +14,7 @@ from f4gemm.quant.constants import BLOCK, BLOCK_BYTES, ceil_div
 from f4gemm.serving import folder, hugging_face, patterns, schemes
 from f4gemm.serving.convert import checked_model, install
 from f4gemm.serving.folder import Stored
-from f4gemm.serving.linear import Linear, float_weight, is_float_layer
+from f4gemm.serving.linear import Linear, float_weight
 from f4gemm.serving.weights import PackedWeight, usable_device
 
 _FLOATS = ("BF16", "F16", "F32", "F64")
@@ -35,7 +35,7 @@ def load_checkpoint(
 
     Packed layers become `Linear`. `model` may have its parameters on the meta device; without one,
     transformers builds it from config.json. The whole checkpoint is checked against the model
-    before anything changes.
+    before anything changes. A layer that is already a `Linear` is filled in place.
 
     Each layer runs at the precision that the checkpoint declares, unless `precision` names another,
     as in `quantize_model`. `allow_weight_only` runs weight-only layers at `"w4a4"`.
@@ -50,9 +50,10 @@ def load_checkpoint(
         )
     scheme = schemes.read(folder.read_json(source / folder.CONFIG))
     target = None if device is None else usable_device(device)
-    with folder.opened(source) as stored:
+    with folder.opened(source) as in_files:
         given = hugging_face.empty_model(source) if model is None else model
         model = checked_model(given)
+        stored = hugging_face.renamed(model, in_files)
         packed = [key.rpartition(".")[0] for key in stored if key.endswith(".weight_scale")]
         if not packed:
             raise ArgumentError(f"{source} holds no weight_scale tensor, so no MXFP4 layer")
@@ -66,17 +67,22 @@ def load_checkpoint(
             layer.batch_invariant = batch_invariant
         dense = _dense_tensors(model, layers, stored, scheme)
 
+        refilled = set()  # a layer with two names is refilled once, as they may now differ
         for name, layer in layers.items():
-            held = _weight_of(model, name).device
+            old, held = model.get_submodule(name), _weight_of(model, name).device
             place = target or (torch.device("cpu") if held.type == "meta" else held)
             state = {
                 key: stored[f"{name}.{key}"].read().to(place, copy=key == "bias")
                 for key in _keys(layer, scheme)
             }
-            layer.load_state_dict(state, assign=True)
-            install(model, name, layer)
+            if isinstance(old, Linear) and place == held and old not in refilled:
+                _refill(old, layer, state)
+                refilled.add(old)
+            else:
+                layer.load_state_dict(state, assign=True)
+                install(model, name, layer)
         for tensor, names in dense:
-            _fill(model, tensor, names, next(stored[n] for n in names if n in stored), target)
+            _fill(model, tensor, names, stored, target)
     return given if target is None else given.to(target)
 
 
@@ -98,15 +104,24 @@ def save_checkpoint(model: nn.Module, path: str | PathLike[str]) -> None:
         # A float tensor is stored once however many names it has; a packed layer is stored whole.
         for name in names if names[0].rpartition(".")[0] in layers else names[:1]:
             tensors[name] = tensor.detach() if name == names[0] else tensor.clone()
-    exclude = [
-        name
-        for name, module in modules.items()
-        if isinstance(module, nn.Linear) or is_float_layer(module)
-    ]
+    exclude = [name for name, module in modules.items() if name and _holds_float_matrix(module)]
+    if any(layer.rounding == "up" for layer in layers.values()):
+        _warn(
+            "rounding 'up' has no name in Quark's format, so only f4gemm can load this checkpoint;"
+            " for other readers, convert the model with 'even' or 'floor'"
+        )
     documents = hugging_face.documents(model)
     config = documents.setdefault(folder.CONFIG, {})
     config["quantization_config"] = schemes.quark_config(layers, exclude)
     folder.write(_folder(path).resolve(), tensors, documents)
+
+
+def _holds_float_matrix(module: nn.Module) -> bool:
+    """A reader expects such a module packed unless it is excluded: routers and experts too."""
+    if isinstance(module, nn.Embedding):
+        return False
+    own = module.parameters(recurse=False)
+    return isinstance(module, nn.Linear) or any(p.is_floating_point() and p.dim() > 1 for p in own)
 
 
 def _empty_layer(
@@ -120,11 +135,11 @@ def _empty_layer(
             f"the checkpoint packs {name!r}, but the model has no layer of that name; "
             "pass the model that it was made from"
         ) from None
-    if any(patterns.matches(name, pattern) for pattern in scheme.exclude):
+    if any(patterns.matches(_stored_as(name, stored), pattern) for pattern in scheme.exclude):
         raise ArgumentError(
             f"{name} is packed, yet quantization_config excludes it; mend that list"
         )
-    precision, rounding = scheme.activations(name)
+    precision, rounding = scheme.activations(name, _stored_as(name, stored))
     n, k = _weight_of(model, name).shape
     layer = Linear(k, n, old.bias is not None, "meta", precision=precision, rounding=rounding)
     blocks = ceil_div(k, BLOCK)
@@ -157,11 +172,10 @@ def _dense_tensors(
     }
     dense = _tied(wanted)
     for tensor, names in dense:
-        name = next((name for name in names if name in stored), names[0])
-        dtypes = (
-            _FLOATS if tensor.is_floating_point() or name not in stored else [stored[name].dtype]
-        )
-        _check_stored(stored, name, dict.fromkeys(dtypes, tuple(tensor.shape)))
+        for name in [name for name in names if name in stored] or names[:1]:
+            floats = tensor.is_floating_point() or name not in stored
+            dtypes = _FLOATS if floats else [stored[name].dtype]
+            _check_stored(stored, name, dict.fromkeys(dtypes, tuple(tensor.shape)))
     for name, buffer in model.named_buffers():
         if buffer.is_meta and name not in wanted and name.rpartition(".")[0] not in layers:
             raise ArgumentError(
@@ -170,7 +184,9 @@ def _dense_tensors(
             )
     packed = {f"{name}.{key}" for name, layer in layers.items() for key in _keys(layer, scheme)}
     # Scales computed on each call replace the ones that were calibrated for fp8 activations.
-    packed |= {f"{n}.input_scale" for n in layers if scheme.activations(n).precision == "w4a8"}
+    for name in layers:
+        if scheme.activations(name, _stored_as(name, stored)).precision == "w4a8":
+            packed.add(f"{name}.input_scale")
     _check_surplus(model, stored.keys() - wanted.keys() - packed)
     return dense
 
@@ -199,26 +215,59 @@ def _check_surplus(model: nn.Module, names: Collection[str]) -> None:
             f"{unknown[0]!r}; it is another model's, or needs more than MXFP4 layers"
         )
     if left:
-        warnings.warn(
+        _warn(
             "the checkpoint's scales for an fp8 attention cache are not used: attention stays in "
-            "the model's own precision",
-            F4gemmWarning,
-            stacklevel=4,
+            "the model's own precision"
         )
 
 
+def _refill(layer: Linear, like: Linear, state: Mapping[str, Tensor]) -> None:
+    """At the same addresses, which captured graphs and compiled code go on reading."""
+    layer.rounding = "even"  # the only one that every precision takes
+    layer.precision, layer.rounding = like.precision, like.rounding
+    layer.batch_invariant = like.batch_invariant
+    with torch.inference_mode():  # in which the layer may have been made
+        layer.load_state_dict(state)
+
+
 def _fill(
-    model: nn.Module, tensor: Tensor, names: list[str], source: Stored, device: torch.device | None
+    model: nn.Module,
+    tensor: Tensor,
+    names: list[str],
+    stored: Mapping[str, Stored],
+    device: torch.device | None,
 ) -> None:
-    if not tensor.is_meta:
-        tensor.detach().copy_(source.read())
-        return
-    value = source.read().to(device or "cpu", tensor.dtype, copy=True)
-    if isinstance(tensor, nn.Parameter):
-        value = nn.Parameter(value, tensor.requires_grad)
+    """Fill a tensor that has all these names. One that is stored with other values gets its own."""
+    first, *others = (name for name in names if name in stored)
+    value = stored[first].read()
+    if tensor.is_meta:
+        _assign(model, names, tensor, value, device or "cpu")
+    else:
+        tensor.detach().copy_(value)
+    for name in others:
+        own = stored[name].read()
+        if not torch.equal(own.to(tensor.dtype), value.to(tensor.dtype)):
+            _warn(f"the checkpoint's {name} differs from its {first}, so they are no longer tied")
+            _assign(
+                model, [name], tensor, own, device or ("cpu" if tensor.is_meta else tensor.device)
+            )
+            hugging_face.note_untied(model, name)
+
+
+def _assign(
+    model: nn.Module, names: list[str], like: Tensor, value: Tensor, device: torch.device | str
+) -> None:
+    value = value.to(device, like.dtype, copy=True)
+    if isinstance(like, nn.Parameter):
+        value = nn.Parameter(value, like.requires_grad)
     for name in names:
         owner, _, attribute = name.rpartition(".")
         setattr(model.get_submodule(owner), attribute, value)
+
+
+def _stored_as(layer: str, stored: Mapping[str, Stored]) -> str:
+    """A packed layer's name in the files."""
+    return stored[f"{layer}.weight_scale"].name.rpartition(".")[0]
 
 
 def _tied(state: Mapping[str, object]) -> list[tuple[Tensor, list[str]]]:
@@ -245,3 +294,7 @@ def _folder(path: str | PathLike[str]) -> Path:
     if not isinstance(path, str | PathLike):
         raise ArgumentError(f"path is a {type(path).__name__}; pass a folder's path")
     return Path(path).expanduser()
+
+
+def _warn(message: str) -> None:
+    warnings.warn(message, F4gemmWarning, stacklevel=2)

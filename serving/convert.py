@@ -99,14 +99,25 @@ def _chosen(model: nn.Module, exclude: Iterable[str] | str | None) -> list[list[
     for attribute in ("_keep_in_fp32_modules", "_keep_in_fp32_modules_strict"):
         excluded += getattr(model, attribute, None) or ()
     names_of: dict[nn.Module, list[str]] = {}
+    adapters = tuple(f"{part}." for name, module in everything for part in _adapters(name, module))
     for name, module in everything:
-        if is_float_layer(module):
+        if is_float_layer(module) and not f"{name}.".startswith(adapters):
             names_of.setdefault(module, []).append(name)
     return [
         names
         for names in names_of.values()
         if not any(patterns.covers(name, pattern) for name in names for pattern in excluded)
     ]
+
+
+def _adapters(name: str, module: nn.Module) -> list[str]:
+    """What must stay in floats inside one of PEFT's layers."""
+    parts = list(getattr(module, "adapter_layer_names", ()))
+    plain_lora = "lora_A" in parts and not getattr(module, "lora_variant", None)
+    if parts and not plain_lora and is_float_layer(getattr(module, "base_layer", None)):
+        _warn("an adapter other than plain LoRA may read its base layer, which stays in floats")
+        parts.append("base_layer")
+    return [f"{name}.{part}" for part in parts]
 
 
 def _warn_of_hooks(layer: nn.Module) -> None:

@@ -14,6 +14,7 @@ from safetensors.torch import save_file
 from torch import Tensor
 
 from f4gemm._errors import ArgumentError
+from f4gemm._files import warn_of_drafts
 
 CONFIG = "config.json"
 SHARD_BYTES = 5 * 10**9
@@ -70,6 +71,8 @@ def write(folder: Path, tensors: Mapping[str, Tensor], documents: Mapping[str, A
     existed = os.path.exists(folder)
     draft = (folder if existed else folder.parent) / f".{folder.name}.{uuid.uuid4().hex}.tmp"
     try:
+        for place in (folder.parent, folder):
+            warn_of_drafts(place, folder.name)
         if existed and (not folder.is_dir() or any(folder.iterdir())):
             raise ArgumentError(
                 f"path is {str(folder)!r}, which exists; pass a new or empty folder"

@@ -1,13 +1,20 @@
 """The parts of a checkpoint that belong to transformers, imported only to build a model."""
 
+import importlib.util
 import json
+import sys
 import threading
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from torch import nn
+from torch import Tensor, nn
 
 from f4gemm._errors import ArgumentError, MissingDependencyError
+from f4gemm.serving.folder import Stored
+from f4gemm.serving.linear import Linear
+
+_PACKED_TENSORS = ("weight_packed", "weight_scale", "weight_shape", "input_scale")
 
 
 def empty_model(folder: Path) -> nn.Module:
@@ -48,6 +55,42 @@ def empty_model(folder: Path) -> nn.Module:
         hook.remove()
     built: nn.Module = model.eval()
     return built
+
+
+def renamed(model: nn.Module, stored: Mapping[str, Stored]) -> dict[str, Stored]:
+    """The tensors under the model's names. transformers saves many models under older ones."""
+    transformers = sys.modules.get("transformers")
+    if transformers is None or not isinstance(model, transformers.PreTrainedModel):
+        return dict(stored)
+    if not importlib.util.find_spec("transformers.conversion_mapping"):  # before version 5
+        return dict(stored)
+    from transformers.conversion_mapping import get_model_conversion_mapping
+    from transformers.core_model_loading import WeightRenaming, rename_source_key
+
+    rules = [r for r in get_model_conversion_mapping(model) if isinstance(r, WeightRenaming)]
+    known: dict[str, Tensor] = dict(model.named_parameters(remove_duplicate=False))
+    known |= model.named_buffers(remove_duplicate=False)
+    for name, module in model.named_modules(remove_duplicate=False):
+        if isinstance(module, Linear):
+            known[f"{name}.weight"] = module.shuffled_weight
+    found: dict[str, Stored] = {}
+    for key, tensor in stored.items():
+        owner, _, last = key.rpartition(".")
+        # The rules know a packed layer's tensors only as its weight.
+        as_float = f"{owner}.weight" if last in _PACKED_TENSORS else key
+        new, _ = rename_source_key(as_float, rules, [], model.base_model_prefix, known)
+        usable = as_float not in known and new in known
+        new = new if as_float == key else new.removesuffix("weight") + last
+        found[new if usable and new not in stored and new not in found else key] = tensor
+    return found
+
+
+def note_untied(model: Any, name: str) -> None:
+    """Or transformers would tie the head to the embedding again, now or in a saved copy."""
+    head = getattr(model, "get_output_embeddings", lambda: None)()
+    if head is not None and head is model.get_submodule(name.rpartition(".")[0]):
+        for config in (model.config, model.config.get_text_config()):
+            config.tie_word_embeddings = False
 
 
 def documents(model: Any) -> dict[str, dict[str, Any]]:

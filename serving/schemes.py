@@ -1,6 +1,6 @@
 """A checkpoint's `quantization_config`: what AMD Quark and compressed-tensors say of a layer."""
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any, NamedTuple, NoReturn, Protocol
 
 from f4gemm._errors import ArgumentError
@@ -11,6 +11,11 @@ Json = Mapping[str, Any]
 
 _QUARK_MXFP4 = {"dtype": "fp4", "group_size": BLOCK, "scale_format": "e8m0"}
 _COMPRESSED_MXFP4 = {"num_bits": 4, "type": "float", "group_size": BLOCK}
+_PRESET_INPUTS = {
+    "MXFP4": _COMPRESSED_MXFP4,
+    "MXFP4XFP8": _COMPRESSED_MXFP4 | {"num_bits": 8},
+    "MXFP4A16": None,
+}
 _COMPRESSED_FORMAT = "mxfp4-pack-quantized"
 _READABLE = f"f4gemm reads MXFP4 from AMD Quark and from compressed-tensors ({_COMPRESSED_FORMAT})"
 
@@ -26,8 +31,8 @@ class Scheme(Protocol):
     weight_name: str
     exclude: list[str]
 
-    def activations(self, layer: str) -> Activations:
-        """What the checkpoint declares. Raises for a format that we do not compute."""
+    def activations(self, layer: str, stored_as: str) -> Activations:
+        """What the checkpoint declares, under either name. Raises for a format that we lack."""
 
 
 def read(config: Json) -> Scheme:
@@ -111,9 +116,9 @@ class _Quark:
             config, "global_quant_config"
         )
 
-    def activations(self, layer: str) -> Activations:
-        named = (spec for key, spec in self._by_name.items() if patterns.matches(layer, key))
-        spec = next(named, self._usual)
+    def activations(self, layer: str, stored_as: str) -> Activations:
+        keys = _matching(self._by_name, layer, stored_as)
+        spec = self._by_name[keys[0]] if keys else self._usual
         _require(f"{layer}'s weight", spec.get("weight"), _QUARK_MXFP4)
         if (inputs := spec.get("input_tensors")) is None:
             return Activations("w4a16")
@@ -147,16 +152,16 @@ class _CompressedTensors:
         groups = _part(config, "config_groups")
         self._by_target = {
             target: group
-            for group in (_part(groups, name) for name in groups)
+            for group in (_group(groups, name) for name in groups)
             for target in patterns.checked("targets", group.get("targets") or "Linear")
         }
 
-    def activations(self, layer: str) -> Activations:
+    def activations(self, layer: str, stored_as: str) -> Activations:
         if not self._by_target:  # the format alone, which promises nothing of activations
             return Activations("w4a16")
-        # A name goes before a pattern, and a pattern before the class.
-        matching = [target for target in self._by_target if patterns.matches(layer, target)]
-        target = layer if layer in matching else next(iter(matching), "Linear")
+        # As compressed-tensors orders them: names, then patterns by alphabet, then the class.
+        matching = _matching(self._by_target, layer, stored_as)
+        target = min(matching, key=lambda each: ("re:" in each, each), default="Linear")
         if (group := self._by_target.get(target)) is None:
             raise ArgumentError(f"{layer} is packed, but none of config_groups targets it")
         _require(f"{layer}'s weights", group.get("weights"), _COMPRESSED_MXFP4)
@@ -171,6 +176,20 @@ def compressed_tensors_activations(layer: str, inputs: object) -> Activations:
     if _require(f"{layer}'s input_activations", inputs, _COMPRESSED_MXFP4).get("dynamic") is False:
         _other_format(f"{layer}'s input_activations.dynamic", False)
     return Activations("w4a4")
+
+
+def _group(groups: Json, name: str) -> Json:
+    """One of config_groups: spelled out, or a preset's name with a list of targets."""
+    if not isinstance(groups[name], list):
+        return _part(groups, name)
+    if name.upper() not in _PRESET_INPUTS:
+        return {"targets": groups[name], "weights": f"the preset {name}"}
+    inputs = _PRESET_INPUTS[name.upper()]
+    return {"targets": groups[name], "weights": _COMPRESSED_MXFP4, "input_activations": inputs}
+
+
+def _matching(keys: Iterable[str], *names: str) -> list[str]:
+    return [key for key in keys if any(patterns.matches(name, key) for name in names)]
 
 
 def _part(config: Json, key: str) -> Json:

@@ -16,6 +16,7 @@ from f4gemm.launcher.experts import reference, validate
 from f4gemm.launcher.experts.validate import ExpertsTensors, GroupedTensors, StackOptions
 from f4gemm.launcher.reference import note_ignored_choice
 from f4gemm.launcher.select import Planned, plan_call
+from f4gemm.launcher.tracing import warn_of_gradient
 from f4gemm.launcher.validate import TORCH_DTYPES, check_memory
 from f4gemm.plan.batches import batch_range
 from f4gemm.plan.experts import ExpertsProblem, GroupedProblem
@@ -46,6 +47,8 @@ def multiply(tensors: Tensors, options: StackOptions) -> Tensor:
             if tensor is None:
                 key.append(None)
                 continue
+            if tensor.requires_grad:
+                warn_of_gradient()
             shape = tensor.shape
             size = (shape[0] == m, shape[1:]) if name in validate.PER_TOKEN else shape
             key.append((size, tensor.stride(), tensor.dtype, tensor.get_device(), tensor.is_neg()))

@@ -1,13 +1,16 @@
 """Write a file so that a reader sees the whole old one or the whole new one."""
 
+import glob
 import os
+import re
 import uuid
+import warnings
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import BinaryIO
 
-from f4gemm._errors import ArgumentError
+from f4gemm._errors import ArgumentError, F4gemmWarning
 
 
 def check_writable(path: Path) -> None:
@@ -33,11 +36,20 @@ def check_apart(option: str, target: Path, inputs: Iterable[Path]) -> None:
             )
 
 
+def warn_of_drafts(folder: Path, name: str) -> None:
+    """Names what killed writers left of `name`. It is not removed: one may still be alive."""
+    for path in folder.glob(f".{glob.escape(name)}.*.tmp"):
+        if re.fullmatch("[0-9a-f]{8,}", path.name[len(name) + 2 : -len(".tmp")]):
+            message = f"{str(path)!r} is left from an unfinished save; delete it if none is running"
+            warnings.warn(message, F4gemmWarning, stacklevel=2)
+
+
 @contextmanager
 def replacing(path: Path) -> Iterator[BinaryIO]:
     """A new file that takes the place of `path` if the block ends without an error."""
     check_writable(path)
     target = Path(os.path.realpath(path))
+    warn_of_drafts(target.parent, target.name)
     draft = target.with_name(f".{target.name}.{uuid.uuid4().hex[:8]}.tmp")
     try:
         with draft.open("xb") as file:

@@ -247,6 +247,7 @@ def test_batch_invariant_rows_have_the_same_bits_at_any_m(
 def test_inputs_that_require_grad(backend):
     case = Case(2, 32, 256, backend.device)
     bias = torch.nn.Parameter(case.bias)
-    result = f4gemm.quant_gemm(case.a.requires_grad_(), case.b, case.b_scale, bias)
+    with pytest.warns(f4gemm.F4gemmWarning, match="requires a gradient"):
+        result = f4gemm.quant_gemm(case.a.requires_grad_(), case.b, case.b_scale, bias)
     assert not result.requires_grad
     case.check(result, beta=1, bias=case.bias)

@@ -3,6 +3,9 @@
 import copy
 import json
 import os
+import re
+from contextlib import nullcontext
+from unittest.mock import Mock
 
 import pytest
 import torch
@@ -99,6 +102,53 @@ def test_a_model_on_the_meta_device_keeps_nothing_of_the_files(tmp_path):
         overwriting.write(bytes(file.stat().st_size))
     check(model)
     assert model.get_submodule(UP).batch_invariant
+
+
+@pytest.mark.parametrize("inference", [False, True])
+def test_a_converted_model_is_updated_in_place(tmp_path, inference):
+    model = Tiny(7)
+    with torch.inference_mode(inference):
+        f4gemm.quantize_model(model, ["lm_head", "gate"], rounding="floor")
+
+    def addresses():
+        return [tensor.data_ptr() for tensor in (*model.parameters(), *model.buffers())]
+
+    layer, before = model.get_submodule(UP), addresses()
+    load_checkpoint(write(tmp_path, changed(QUARK, QUARK_INPUT, None)), model)
+    assert (model.get_submodule(UP), addresses()) == (layer, before)
+    check(model, precision="w4a16")
+
+
+@pytest.mark.parametrize("device", ["cpu", "meta"])
+def test_a_tied_tensor_that_is_stored_with_other_values_is_untied(tmp_path, device):
+    embedding = Tiny().embed.weight.detach()
+    check(load_checkpoint(write(tmp_path, QUARK, change={"lm_head.weight": embedding}), Tiny(7)))
+    with torch.device(device):
+        model = Tiny(7)
+    with pytest.warns(f4gemm.F4gemmWarning, match="no longer tied"):
+        load_checkpoint(write(tmp_path, QUARK, change={"lm_head.weight": -embedding}), model)
+    assert torch.equal(model.embed.weight, embedding)
+    assert torch.equal(model.lm_head.weight, -embedding)
+    with pytest.raises(ArgumentError, match=r"lm_head.weight is F32 \[3, 64\]"):
+        load_checkpoint(write(tmp_path, QUARK, change={"lm_head.weight": embedding[:3]}), Tiny())
+
+
+@pytest.mark.parametrize(
+    ("preset", "precision"), [("MXFP4", "w4a4"), ("MXFP4xFP8", "w4a8"), ("MXFP4A16", "w4a16")]
+)
+def test_compressed_tensors_presets(tmp_path, preset, precision):
+    config = changed(COMPRESSED, "config_groups", {preset: ["Linear"], "FP8": ["elsewhere"]})
+    check(load_checkpoint(write(tmp_path, config), Tiny(7)), precision=precision)
+    with pytest.raises(ArgumentError, match="the preset FP8"):
+        load_checkpoint(write(tmp_path, changed(config, "config_groups/FP8", [UP])), Tiny(7))
+
+
+def test_of_two_patterns_the_first_by_alphabet_decides(tmp_path):
+    """As in compressed-tensors' `match_targets`."""
+    groups = {"MXFP4": ["re:layers.*"], "MXFP4A16": ["re:.*up_proj"], "MXFP4xFP8": [UP]}
+    model = load_checkpoint(write(tmp_path, changed(COMPRESSED, "config_groups", groups)), Tiny())
+    names = UP, "layers.1.up_proj", "layers.1.down_proj"
+    assert [model.get_submodule(name).precision for name in names] == ["w4a8", "w4a16", "w4a4"]
 
 
 def test_torchs_own_types_in_the_file(tmp_path):
@@ -287,7 +337,8 @@ def test_what_we_save_loads_to_the_same_bits(tmp_path, monkeypatch, shard_bytes)
     model.layers[1]["down_proj"].rounding = "floor"
     for name, precision in ((UP, "w4a8"), ("layers.1.up_proj", "w4a16")):
         model.get_submodule(name).rounding, model.get_submodule(name).precision = "even", precision
-    save_checkpoint(model, tmp_path / "a" / "b")
+    with pytest.warns(f4gemm.F4gemmWarning, match="only f4gemm can load"):
+        save_checkpoint(model, tmp_path / "a" / "b")
     files = list((tmp_path / "a" / "b").glob("*.safetensors"))
     assert (len(files) > 1) == (shard_bytes == 8000)
     loaded = load_checkpoint(tmp_path / "a" / "b", Tiny(7))
@@ -355,3 +406,18 @@ def test_saving_never_overwrites_or_leaves_half(tmp_path, monkeypatch):
     with pytest.raises(ArgumentError, match="No space left"):
         save_checkpoint(model, tmp_path / "empty")
     assert not list((tmp_path / "empty").iterdir())
+
+
+@pytest.mark.parametrize("existing", [False, True])
+def test_the_next_save_names_what_a_killed_one_left(tmp_path, monkeypatch, existing):
+    model, path = torch.nn.Sequential(Linear(32, 32)), tmp_path / "model[1]"
+    if existing:
+        path.mkdir()
+    with monkeypatch.context() as killed, pytest.raises(KeyboardInterrupt):
+        killed.setattr(folder.shutil, "rmtree", lambda *_, **__: None)  # as SIGKILL skips it
+        killed.setattr(folder.shutil, "copymode", Mock(side_effect=KeyboardInterrupt))
+        save_checkpoint(model, path)
+    (left,) = tmp_path.rglob("*.tmp")
+    refusal = pytest.raises(ArgumentError, match="new or empty") if existing else nullcontext()
+    with pytest.warns(f4gemm.F4gemmWarning, match=re.escape(str(left))), refusal:
+        save_checkpoint(model, path)

@@ -228,3 +228,30 @@ def test_a_name_first_used_inside_a_compiled_function(monkeypatch):
     monkeypatch.delitem(vars(f4gemm), "quantize", raising=False)  # as before its lazy import
     fast = compiled(lambda x: f4gemm.quantize(x))
     assert fast(torch.ones(1, 32))[1].item() == 125
+
+
+@pytest.mark.parametrize("compiled", [False, True])
+@pytest.mark.parametrize("kind", ["dense", "grouped"])
+def test_a_missing_gradient_gets_one_warning_and_inference_none(kind, compiled, recwarn):
+    weight, ends = torch.randn(2, 32, 32), torch.tensor([1, 3], dtype=torch.int32)
+    one, stack = f4gemm.pack(weight[0]), f4gemm.pack(weight)
+
+    def block(h):
+        return h + (
+            f4gemm.linear(h, one) if kind == "dense" else f4gemm.grouped_linear(h, stack, ends)
+        )
+
+    def warnings_so_far():
+        return sum("requires a gradient" in str(each.message) for each in recwarn)
+
+    run = torch.compile(block, backend="aot_eager", fullgraph=True) if compiled else block
+    h = torch.randn(3, 32, requires_grad=True)
+    with torch.no_grad():
+        expected = run(h)
+    assert warnings_so_far() == 0
+    torch._dynamo.reset()
+    for _ in range(2):
+        result = run(h)
+        result.sum().backward()
+    assert warnings_so_far() == 1
+    assert torch.equal(result, expected) and torch.equal(h.grad, torch.full_like(h, 2))

@@ -153,3 +153,22 @@ def test_things_that_are_no_model():
         f4gemm.quantize_model(nn.Linear(32, 32))
     with pytest.raises(ArgumentError, match="model is a str"):
         f4gemm.quantize_model("HuggingFaceTB/SmolLM2-135M-Instruct")
+
+
+class Lora(nn.Module):
+    """What matters here of PEFT 0.22's `lora.Linear`. DoRA is one of its variants."""
+
+    adapter_layer_names = ("lora_A", "lora_B")
+
+    def __init__(self, base, **variants):
+        super().__init__()
+        self.base_layer, self.lora_variant = base, variants
+        self.lora_A = nn.ModuleDict({"default": nn.Linear(base.in_features, 4)})
+        self.lora_B = nn.ModuleDict({"default": nn.Linear(4, base.out_features)})
+
+
+def test_adapters_stay_in_floats():
+    model = nn.Sequential(Lora(nn.Linear(32, 32)), Lora(nn.Linear(32, 32), default="DoRA"))
+    with pytest.warns(F4gemmWarning, match="other than plain LoRA"):
+        quantize_model(model.append(nn.Linear(32, 32)))
+    assert converted(model) == ["0.base_layer", "2"]

@@ -3,13 +3,14 @@
 import contextlib
 import copy
 import io
+import json
 import re
 import runpy
 from pathlib import Path
 
 import pytest
 import torch
-from safetensors.torch import load_file
+from safetensors.torch import load_file, save_file
 
 import f4gemm
 from f4gemm import Linear
@@ -88,6 +89,75 @@ def test_gpt2s_transposed_layers(transformers, tmp_path):
     result = loaded.transformer.h[0].mlp.c_fc(x)
     assert_rounded(result, expected(x, original.weight.T, original.bias))
     assert torch.equal(loaded(TOKENS).logits, model(TOKENS).logits)
+
+
+def tiny(transformers, kind):
+    """Models that transformers saves under other names than their layers have."""
+    torch.manual_seed(0)
+    sizes = {"hidden_size": 32, "intermediate_size": 64, "num_hidden_layers": 1}
+    sizes["num_attention_heads"] = 2
+    text, vision = sizes | SIZES, sizes | {"image_size": 8, "patch_size": 4}
+    if kind == "gpt_neox":
+        return transformers.GPTNeoXForCausalLM(transformers.GPTNeoXConfig(**text))
+    if kind == "llava":
+        config = transformers.LlavaConfig(text_config=text, vision_config=vision)
+        return transformers.LlavaForConditionalGeneration(config)
+    text |= {"head_dim": 16, "num_key_value_heads": 2}
+    config = transformers.Gemma3Config(
+        text_config=text, vision_config=vision, mm_tokens_per_image=4
+    )
+    return transformers.Gemma3ForConditionalGeneration(config)
+
+
+@pytest.mark.parametrize("kind", ["gemma3", "llava", "gpt_neox"])
+@torch.no_grad()
+def test_a_checkpoint_under_the_names_that_transformers_saves(transformers, tmp_path, kind):
+    """As Quark writes one: by `save_pretrained`, here with one kind of layer packed."""
+    model, layer = (
+        tiny(transformers, kind).eval(),
+        "dense_4h_to_h" if "neox" in kind else "down_proj",
+    )
+    model.save_pretrained(tmp_path)
+    tensors = load_file(tmp_path / "model.safetensors")
+    assert tensors.keys() - model.state_dict().keys()
+    (key,) = (key for key in tensors if key.endswith(f"{layer}.weight"))
+    tensors[key], tensors[f"{key}_scale"] = f4gemm.quantize(tensors[key])
+    save_file(tensors, tmp_path / "model.safetensors")
+    fp4 = {"dtype": "fp4", "group_size": 32, "scale_format": "e8m0"}
+    scheme = {
+        "quant_method": "quark",
+        "global_quant_config": {"weight": fp4, "input_tensors": fp4},
+        "layer_quant_config": {key.removesuffix(".weight"): {"weight": fp4}},
+    }
+    config = json.loads((tmp_path / "config.json").read_text()) | {"quantization_config": scheme}
+    (tmp_path / "config.json").write_text(json.dumps(config))
+
+    given = type(model)(model.config).eval() if kind == "llava" else None  # no causal LM
+    loaded = f4gemm.load_checkpoint(tmp_path, f4gemm.load_checkpoint(tmp_path, given))
+    f4gemm.quantize_model(model, rf"re:(?!.*{layer}$)", precision="w4a16")
+    assert torch.equal(loaded(TOKENS).logits, model(TOKENS).logits)
+
+
+def test_a_head_that_differs_from_its_tied_embedding_survives_saving(transformers, tmp_path):
+    model = f4gemm.quantize_model(tiny(transformers, "gemma3"))
+    model.lm_head.weight = torch.nn.Parameter(-model.lm_head.weight.detach())
+    f4gemm.save_checkpoint(model, tmp_path)
+    with pytest.warns(f4gemm.F4gemmWarning, match="no longer tied"):
+        loaded = f4gemm.load_checkpoint(tmp_path)
+    loaded.tie_weights()
+    assert torch.equal(loaded.lm_head.weight, model.lm_head.weight)
+    assert torch.equal(loaded.get_input_embeddings().weight, -model.lm_head.weight)
+
+
+def test_every_matrix_left_in_floats_is_excluded(transformers, tmp_path):
+    sizes = {"hidden_size": 32, "moe_intermediate_size": 32, "num_hidden_layers": 1}
+    heads = {"num_attention_heads": 2, "num_key_value_heads": 2}
+    config = transformers.Qwen3MoeConfig(num_experts=8, **sizes, **heads, **SIZES)
+    model = transformers.Qwen3MoeForCausalLM(config)
+    f4gemm.save_checkpoint(f4gemm.quantize_model(model, ["lm_head", "experts"]), tmp_path)
+    saved = json.loads((tmp_path / "config.json").read_text())["quantization_config"]
+    moe = "model.layers.0.mlp"
+    assert sorted(saved["exclude"]) == ["lm_head", f"{moe}.experts", f"{moe}.gate"]
 
 
 def test_the_decode_example_runs_on_the_cpu(capsys):

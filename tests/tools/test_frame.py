@@ -112,3 +112,14 @@ def test_an_interrupted_save_keeps_the_old_file(tmp_path):
         file.write(b"half")
         raise KeyboardInterrupt
     assert [(p.name, p.read_text()) for p in tmp_path.iterdir()] == [("result", "old")]
+
+
+def test_a_save_names_what_a_killed_one_left(tmp_path):
+    for name in (".result.0123abcd.tmp", ".result.v2.0123abcd.tmp"):
+        (tmp_path / name).touch()
+    with (
+        pytest.warns(UserWarning, match=r"result\.0123abcd") as caught,
+        replacing(tmp_path / "result"),
+    ):
+        pass
+    assert len(caught) == 1
