@@ -1,10 +1,10 @@
 """The miss log: shapes that a running server met with no measured row, for `f4gemm tune -i`."""
 
+import errno
 import os
-import warnings
 from functools import lru_cache
 
-from f4gemm._errors import F4gemmWarning
+from f4gemm._once import warn_once
 from f4gemm.plan.config import Op
 from f4gemm.quant.constants import Precision
 
@@ -34,18 +34,11 @@ def _append_once(path: str, line: str) -> None:
         descriptor = os.open(os.path.expanduser(path), flags, 0o666)
         try:
             size = os.fstat(descriptor).st_size
-            if size < MAX_LOG_BYTES:
-                header = "" if size and path in _started else _HEADER
-                os.write(descriptor, (header + line).encode())
-                _started.add(path)
-            else:
-                _warn_once(path, f"it has reached its limit of {MAX_LOG_BYTES >> 20} MiB")
+            if size >= MAX_LOG_BYTES:
+                raise OSError(errno.EFBIG, f"it has reached its limit of {MAX_LOG_BYTES >> 20} MiB")
+            os.write(descriptor, (line if size and path in _started else _HEADER + line).encode())
+            _started.add(path)
         finally:
             os.close(descriptor)
     except OSError as error:
-        _warn_once(path, error.strerror)
-
-
-@lru_cache(maxsize=8)
-def _warn_once(path: str, cause: str) -> None:
-    warnings.warn(f"{VARIABLE}={path!r} is not written: {cause}", F4gemmWarning, stacklevel=2)
+        warn_once(f"{VARIABLE}={path!r} is not written: {error.strerror}")

@@ -40,23 +40,20 @@ def stored_cells(row: Row) -> Cells:
     return dict(zip(COLUMNS, values, strict=True))
 
 
-def write_aiter_table(path: Path, rows: Iterable[Row], *, gfx_column: bool) -> None:
-    """aiter's schema. Rows must name known objects; newer aiter keys on a leading `gfx` too."""
-    _write_csv(path, AITER_COLUMNS[not gfx_column :], _aiter_lines(rows).values())
-
-
-def write_updated_aiter_table(
-    path: Path, rows: Iterable[Row], old: Sequence[tuple[Key, Cells]]
+def write_aiter_table(
+    path: Path, rows: Iterable[Row], old: Sequence[tuple[Key, Cells]] = (), *, gfx_column: bool
 ) -> int:
-    """`old` in its own columns and order, with `rows` in place of its lines for their shapes.
+    """aiter's schema; newer releases key on a leading `gfx` too. Rows must name known objects.
 
-    Returns the number of rows written.
+    They take the place of the `old` lines for their shapes, whose columns and order stay. Returns
+    the number of lines.
     """
     new = _aiter_lines(rows)
     unwritten = dict(new)  # aiter refuses a shape that comes twice
     in_place = [unwritten.pop(key, None) if key in new else cells for key, cells in old]
     lines = [*filter(None, in_place), *unwritten.values()]
-    _write_csv(path, [title for _, cells in old for title in cells] or AITER_COLUMNS[1:], lines)
+    titles = [title for _, cells in old for title in cells] or AITER_COLUMNS[not gfx_column :]
+    _write_csv(path, titles, lines)
     return len(lines)
 
 

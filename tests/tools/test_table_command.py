@@ -92,7 +92,8 @@ def test_merge_reports_unsafe_rows_and_can_drop_them(run, tmp_path, capsys):
     notes = capsys.readouterr().err
     assert (notes.count(": unsafe: "), "--drop-unsafe" in notes) == (12, True)
     report = run("merge", *files, "-o", out, "--drop-unsafe")[2]
-    assert (report["rows"], report["left_out"]) == (785, {"it is unsafe or unknown": 12})
+    left_out = {"it names no code object": 126, "it is unsafe or unknown": 12}
+    assert (report["rows"], report["left_out"]) == (785, left_out)
     assert run("check", out)[0] == 0
 
 

@@ -13,13 +13,7 @@ from f4gemm.gpus import GPUS
 from f4gemm.tables.lookup import default_tables, rows_in_use
 from f4gemm.tables.reader import Table, read_aiter_lines, read_table
 from f4gemm.tables.rows import COLUMNS, Row
-from f4gemm.tables.writer import (
-    row_fields,
-    stored_cells,
-    write_aiter_table,
-    write_table,
-    write_updated_aiter_table,
-)
+from f4gemm.tables.writer import row_fields, stored_cells, write_aiter_table, write_table
 from f4gemm.tools import options, output
 from f4gemm.tools.table import audit
 
@@ -107,6 +101,7 @@ def merge(
         output.note(f"{len(faults)} rows are unsafe or unknown; --drop-unsafe leaves them out")
     read, offered = sum(len(table.rows) for table in named), sum(map(len, tables))
     left_out = {
+        "it names no code object": sum(table.without_object for table in named),
         "it is unsafe or unknown": read - offered,
         "another row has the same key": offered - len(rows),
     }
@@ -165,12 +160,11 @@ def export(
             f"no row can be exported ({'; '.join(+left_out) or 'there are none'}); make some with"
             " `F4GEMM_KERNELS=aiter f4gemm tune --op gemm`"
         )
-    written = len(rows)
+    written = write_aiter_table(
+        to, rows, read_aiter_lines(update) if update else (), gfx_column=gfx
+    )
     if update:
-        written = write_updated_aiter_table(to, rows, read_aiter_lines(update))
         output.note(f"{written - len(rows)} rows are kept from {update}")
-    else:
-        write_aiter_table(to, rows, gfx_column=gfx)
     _report_written(to, written, +left_out, as_json)
 
 

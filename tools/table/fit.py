@@ -14,7 +14,7 @@ from f4gemm.hsaco.catalog import known
 from f4gemm.tables.lookup import DATA
 from f4gemm.tables.model import FITTED, Constants, Tile, evaluate
 from f4gemm.tables.reader import read_table
-from f4gemm.tables.rows import Row
+from f4gemm.tables.rows import AITER_ARCH, Row
 
 FOLDS = 5
 
@@ -149,7 +149,7 @@ def stored_form(fitted: Fit) -> dict[str, object]:
 
 def main() -> None:
     torch.set_num_threads(1)  # one order of summation, so one result
-    rows = read_table(DATA / "gfx950.csv").rows
+    rows = read_table(DATA / f"{AITER_ARCH}.csv").rows
     print(f"(N, K) pairs held out, {FOLDS} folds: {held_out_score(folds(rows))}")
     print(f"small and large weights, each from the other: {held_out_score(halves(rows))}")
     FITTED.write_text(json.dumps(stored_form(fit(rows)), indent=2) + "\n")
