@@ -10,6 +10,9 @@ from f4gemm.emulator.memory import LocalMemory
 Queue = Literal["vector", "lds", "scalar"]
 _QUEUES: tuple[Queue, ...] = ("vector", "lds", "scalar")
 
+# The widest counts; a counter that `s_waitcnt` leaves out has this value.
+MAX_VMCNT, MAX_LGKMCNT = 63, 15
+
 
 class Transfer(NamedTuple):
     """Bytes on their way from global memory into LDS, by wave."""

@@ -6,6 +6,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from f4gemm._errors import ArgumentError
+from f4gemm.emulator.architectures import architecture
 from f4gemm.emulator.entry import Dim3, start_waves, waves_per_workgroup
 from f4gemm.emulator.faults import EmulationError
 from f4gemm.emulator.memory import POISON_BYTE, Buffer, GlobalMemory, LocalMemory, Stats
@@ -14,7 +15,6 @@ from f4gemm.emulator.scheduler import Scheduler
 from f4gemm.hsaco.reader import KernelInfo
 
 MAX_LOOPS = 20_000  # a GEMM at K = 2**20 takes about 4,096
-LDS_BYTES = 160 << 10
 
 _WAVES_PER_BATCH = 128  # more amortise Python better, fewer stay in the CPU's cache
 _KERNARG_ADDRESS = 0xF4 << 40  # above any address that Linux gives a process
@@ -36,7 +36,7 @@ def run(
     code_object, program = load_program(image)
     kernel = code_object.kernel(symbol)
     lds_bytes += kernel.descriptor.lds_bytes
-    _check_launch(kernel, grid, block, lds_bytes)
+    _check_launch(code_object.target, kernel, grid, block, lds_bytes)
     for buffer in buffers:
         _check_buffer(buffer)
 
@@ -55,7 +55,7 @@ def run(
     return stats
 
 
-def _check_launch(kernel: KernelInfo, grid: Dim3, block: Dim3, lds_bytes: int) -> None:
+def _check_launch(target: str, kernel: KernelInfo, grid: Dim3, block: Dim3, lds_bytes: int) -> None:
     if min(grid) < 1:
         raise ArgumentError(f"grid={grid} is empty; every dimension must be at least 1")
     most_threads = min(kernel.max_block_size, 1024)
@@ -63,8 +63,9 @@ def _check_launch(kernel: KernelInfo, grid: Dim3, block: Dim3, lds_bytes: int) -
         raise ArgumentError(
             f"block={block} does not fit: the kernel takes 1 to {most_threads} threads"
         )
-    if not 0 <= lds_bytes <= LDS_BYTES:
-        raise ArgumentError(f"lds_bytes brings LDS to {lds_bytes} bytes; gfx950 has {LDS_BYTES}")
+    most_lds = architecture(target).lds_bytes
+    if not 0 <= lds_bytes <= most_lds:
+        raise ArgumentError(f"lds_bytes brings LDS to {lds_bytes} bytes; {target} has {most_lds}")
     if kernel.descriptor.scratch_bytes:
         raise EmulationError(f"{kernel.symbol} spills to scratch memory, which is not modelled")
 

@@ -55,6 +55,11 @@ class Descriptor(NamedTuple):
         return ((self.rsrc1 & 63) + 1) * 8
 
     @property
+    def scalar_registers(self) -> int:
+        """SGPRs allocated per wave."""
+        return ((self.rsrc1 >> 6 & 15) + 1) * 8
+
+    @property
     def preloaded_dwords(self) -> int:
         return self.kernarg_preload & 127
 

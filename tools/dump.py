@@ -8,7 +8,9 @@ from typing import Annotated, Any
 
 import typer
 
-from f4gemm._errors import ArgumentError
+from f4gemm._errors import ArgumentError, MissingDependencyError
+from f4gemm.emulator import analysis
+from f4gemm.emulator.architectures import ARCHITECTURES
 from f4gemm.hsaco import catalog
 from f4gemm.hsaco.disassembly import disassemble
 from f4gemm.hsaco.manifest import BuiltObject
@@ -28,7 +30,7 @@ def command(
     asm: Annotated[bool, typer.Option("--asm", help="Also disassemble AMD code.")] = False,
     as_json: options.Json = False,
 ) -> None:
-    """Show a kernel's metadata, its arguments with their offsets, and its machine code.
+    """Show a kernel's registers, occupancy, main loop, hazards, arguments and machine code.
 
     Example: f4gemm dump 32x128 --asm
     """
@@ -39,9 +41,14 @@ def command(
     kernels, listing = found.pop("kernels"), found.pop("instructions", [])
     output.print_fields(found)
     for kernel in kernels:
-        arguments = kernel.pop("arguments")
+        arguments, modelled = kernel.pop("arguments"), kernel.pop("modelled", None)
+        hazards = kernel.pop("hazards", None)
         output.say()
         output.print_fields(kernel)
+        if modelled:
+            _print_modelled(modelled)
+        if hazards is not None:
+            output.say("\n".join([f"\nhazards: {len(hazards) or 'none found'}", *hazards]))
         output.say()
         output.print_table(
             ("offset", "hex", "size", "name", "kind"),
@@ -77,7 +84,7 @@ def _describe(name: str, asm: bool) -> dict[str, Any]:
         "target": code_object.target,
         "code_object_version": code_object.version,
         "code_bytes": len(code_object.text),
-        "kernels": [_kernel(kernel, ours) for kernel in code_object.kernels],
+        "kernels": [_kernel(code_object, kernel, ours) for kernel in code_object.kernels],
     }
     return found | {"instructions": _instructions(code_object)} if asm else found
 
@@ -92,7 +99,9 @@ def _identity(ours: BuiltObject | None, digest: str) -> dict[str, Any]:
     return {"name": None, "source": "unknown"}
 
 
-def _kernel(kernel: KernelInfo, ours: BuiltObject | None) -> dict[str, Any]:
+def _kernel(
+    code_object: CodeObject, kernel: KernelInfo, ours: BuiltObject | None
+) -> dict[str, Any]:
     # Triton's metadata names no argument and omits the LDS that a launch asks for.
     names = {argument.offset: argument.name for argument in ours.arguments} if ours else {}
     return {
@@ -103,7 +112,9 @@ def _kernel(kernel: KernelInfo, ours: BuiltObject | None) -> dict[str, Any]:
         **({"dynamic_lds_bytes": ours.lds_bytes} if ours else {}),
         "scratch_bytes": kernel.descriptor.scratch_bytes,
         "vector_registers": kernel.descriptor.vector_registers,
+        "scalar_registers": kernel.descriptor.scalar_registers,
         "kernarg_bytes": kernel.kernarg_bytes,
+        **_analysis(code_object, kernel, ours.lds_bytes if ours else 0),
         "arguments": [
             argument._replace(name=names.get(argument.offset, argument.name))._asdict()
             for argument in kernel.arguments
@@ -112,13 +123,47 @@ def _kernel(kernel: KernelInfo, ours: BuiltObject | None) -> dict[str, Any]:
     }
 
 
+def _analysis(code_object: CodeObject, kernel: KernelInfo, dynamic_lds: int) -> dict[str, Any]:
+    if code_object.target not in ARCHITECTURES:
+        return {}
+    modelled = analysis.occupancy(code_object.target, kernel, dynamic_lds)._asdict()
+    try:
+        flow = analysis.Flow(code_object, kernel)
+    except MissingDependencyError as error:
+        output.note(f"the main loop and hazards are left out: {error}")
+        return {"modelled": modelled}
+    loop = analysis.main_loop(flow)
+    return {
+        "modelled": {**modelled, "main_loop": loop._asdict() if loop else None},
+        "hazards": [str(hazard) for hazard in analysis.find_hazards(flow)],
+    }
+
+
+def _print_modelled(modelled: dict[str, Any]) -> None:
+    fields = {
+        "workgroups a CU holds": "{workgroups_per_cu}, limited by {limited_by}".format(**modelled)
+    }
+    if loop := modelled.get("main_loop"):
+        mix, loads = loop["instructions"], loop["loads"]
+        fields |= {
+            "main loop": f"{sum(mix.values())} instructions from {loop['address']:06x}",
+            "instruction mix": ", ".join(f"{count} {kind}" for kind, count in mix.items()),
+            "loads": ", ".join(f"{count} x {size} B" for size, count in loads.items()),
+            "always in flight": "{loads_in_flight} loads, {bytes_in_flight} B a wave".format(
+                **loop
+            ),
+        }
+    output.say("\nmodelled from the code, not measured:")
+    output.print_fields(fields)
+
+
 def _instructions(code_object: CodeObject) -> list[dict[str, Any]]:
     listing = []
-    for address, size, text, words in disassemble(code_object):
+    for instruction in disassemble(code_object):
+        address, _, text, words = instruction
         entry: dict[str, Any] = {"address": address, "text": text, "words": words}
-        if text.startswith(("s_branch ", "s_cbranch_scc", "s_cbranch_vcc", "s_cbranch_exec")):
-            dwords = ((words[0] & 0xFFFF) ^ 0x8000) - 0x8000
-            entry["target"] = address + size + 4 * dwords
+        if (target := analysis.branch_target(instruction)) is not None:
+            entry["target"] = target
         listing.append(entry)
     return listing
 

@@ -2,13 +2,11 @@
 
 import numpy as np
 
+from f4gemm.emulator.counters import MAX_LGKMCNT, MAX_VMCNT
 from f4gemm.emulator.faults import Fault
 from f4gemm.emulator.isa.step import Branch, Builder, Step, Stop
 from f4gemm.emulator.syntax import Reader, Statement
 from f4gemm.emulator.waves import EXEC, M0, SCC, VCC, Waves
-
-# The widest counts; a counter that `s_waitcnt` leaves out has this value.
-_MAX_VMCNT, _MAX_LGKMCNT = 63, 15
 
 
 def _branch(condition: Reader) -> Builder:
@@ -29,8 +27,8 @@ def _always(event: Stop | None) -> Builder:
 
 
 def _waitcnt(statement: Statement) -> Step:
-    vector = statement.number("vmcnt", _MAX_VMCNT)
-    local = statement.number("lgkmcnt", _MAX_LGKMCNT)
+    vector = statement.number("vmcnt", MAX_VMCNT)
+    local = statement.number("lgkmcnt", MAX_LGKMCNT)
     statement.flag("expcnt")  # counts graphics exports only
 
     def step(waves: Waves) -> None:

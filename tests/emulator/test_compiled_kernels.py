@@ -9,6 +9,8 @@ import numpy as np
 import pytest
 
 from f4gemm import emulator
+from f4gemm.emulator import analysis
+from f4gemm.hsaco.reader import read_code_object
 
 from .raw_gemm import dequantize
 
@@ -35,6 +37,9 @@ def run(kernel, arrays, **options):
     kernarg = b"".join(struct.pack("<Q", buffer.address) for buffer in buffers)
     shape = (1, 1, 1), (64 * built.metadata.num_warps, 1, 1), built.metadata.shared
     emulator.run(built.asm["hsaco"], built.metadata.name, kernarg, *shape, buffers)
+    code_object = read_code_object(built.asm["hsaco"])
+    (info,) = code_object.kernels
+    assert not analysis.find_hazards(analysis.Flow(code_object, info))
     return built.asm["amdgcn"]
 
 

@@ -1,12 +1,12 @@
 """Build the gfx950 objects and their manifest: `python -m f4gemm.gpus.cdna.source.build`.
 
-Needs no GPU and no ROCm. The same sources and Triton give the same bytes in any folder.
+Needs no GPU and no ROCm, but the `emulator` extra, which checks the machine code.
+The same sources and Triton give the same bytes in any folder.
 """
 
 import argparse
 import dataclasses
 import hashlib
-import itertools
 import json
 import multiprocessing
 import os
@@ -25,6 +25,7 @@ from triton.experimental.gluon._runtime import GluonASTSource
 
 from f4gemm._errors import Error, MissingDependencyError
 from f4gemm._files import replacing
+from f4gemm.emulator import analysis
 from f4gemm.gpus.cdna.source.geometry import LANES
 from f4gemm.gpus.cdna.source.recipes import LOADS_IN_FLIGHT, Recipe, recipes
 from f4gemm.hsaco.manifest import BUILT, MANIFEST, BuiltObject, Parameter
@@ -67,10 +68,14 @@ def build_object(recipe: Recipe) -> tuple[BuiltObject, bytes]:
     symbol = f"f4gemm_{recipe.name}"
     compiled = _compile(recipe, symbol)
     image: bytes = compiled.asm["hsaco"]
-    kernel = read_code_object(image, symbol).kernel(symbol)
-    code = compiled.asm["amdgcn"].partition(".Lfunc_end")[0]
-    opcodes = Counter(re.findall(r"^\t([a-z]\w+)", code, re.M))
-    counts = {**opcodes, LOADS_IN_FLIGHT: _loads_in_flight(code)}
+    code_object = read_code_object(image, symbol)
+    kernel = code_object.kernel(symbol)
+    flow = analysis.Flow(code_object, kernel)
+    if hazards := analysis.find_hazards(flow):
+        raise BuildError(f"{recipe.name}: {hazards[0]}; hazards in all: {len(hazards)}")
+    opcodes = Counter(operation.opcode for operation in flow.operations.values())
+    loop = analysis.main_loop(flow)
+    counts = {**opcodes, LOADS_IN_FLIGHT: loop.loads_in_flight if loop else 0}
     report = {
         "bytes": len(image),
         "instructions": opcodes.total(),
@@ -79,7 +84,6 @@ def build_object(recipe: Recipe) -> tuple[BuiltObject, bytes]:
         "spills": kernel.metadata[".vgpr_spill_count"] + kernel.metadata[".sgpr_spill_count"],
         "scratch_bytes": kernel.descriptor.scratch_bytes,
         "s_barrier": opcodes["s_barrier"],
-        "unseparated_conversions": _unseparated_conversions(code),
         **{name: counts.get(name, 0) for name in recipe.requires},
     }
     obj = BuiltObject(
@@ -119,28 +123,6 @@ def _compile(recipe: Recipe, symbol: str) -> Any:
         return triton.compile(source, GPUTarget("hip", "gfx950", LANES), options)
 
 
-def _loads_in_flight(code: str) -> int:
-    """The fewest loads that any wait in the kernel's first loop leaves outstanding."""
-    loop = re.search(r"^(\.LBB\w+):.*?s_cbranch\w+ \1$", code, re.M | re.S)
-    return min(map(int, re.findall(r"vmcnt\((\d+)\)", loop[0])), default=0) if loop else 0
-
-
-def _unseparated_conversions(code: str) -> int:
-    """Conversions into part of a register that the very next vector instruction uses."""
-    instructions = re.findall(r"^\t([a-z]\w+.*)", code, re.M)
-    return sum(
-        int(converted[1]) in _vector_registers(following)
-        for line, following in itertools.pairwise(instructions)
-        if (converted := re.match(r"v_cvt_scalef32_pk_fp[48]_\w+ v(\d+)", line))
-        and following.startswith("v_")
-    )
-
-
-def _vector_registers(instruction: str) -> set[int]:
-    spans = re.findall(r"\bv\[?(\d+)(?::(\d+))?", instruction)
-    return {n for first, last in spans for n in range(int(first), int(last or first) + 1)}
-
-
 def _parameters(recipe: Recipe, kernel: KernelInfo) -> tuple[Parameter, ...]:
     """Names from the source and places from the metadata. Triton's own two pointers stay null."""
     parameters = []
@@ -160,7 +142,6 @@ def _enforce(recipe: Recipe, obj: BuiltObject) -> None:
         "scratch_bytes": 0,
         "vector_registers": _SIMD_REGISTERS // recipe.waves_per_simd,
         "lds_bytes": recipe.max_lds_bytes,
-        "unseparated_conversions": 0,
     }
     faults = [
         f"{key} is {found[key]}, over {most}" for key, most in limits.items() if found[key] > most

@@ -17,6 +17,7 @@ from f4gemm.hsaco.manifest import BUILT, built_objects
 @pytest.fixture
 def build():
     pytest.importorskip("elftools")
+    pytest.importorskip("rocm.llvm")
     pytest.importorskip("triton")
     from f4gemm.gpus.cdna.source import build
 
@@ -57,7 +58,7 @@ def test_conversions_that_llvm_leaves_back_to_back_fail_the_build(build, monkeyp
     bare = text.replace("call i32 @intrinsics_opaque(i32 %first)", "add i32 %first, 0")
     monkeypatch.setattr(build, "INTRINSICS", tmp_path / "intrinsics.ll")
     build.INTRINSICS.write_text(bare)
-    with pytest.raises(build.BuildError, match=r"unseparated_conversions is \d+, over 0"):
+    with pytest.raises(build.BuildError, match=r"fp4_bf16 .* \(part of a register written"):
         build.build_object(recipe(build, "quantize_bf16"))
 
 
