@@ -1,14 +1,16 @@
-"""`quantize_model`: replace a model's float layers with `Linear`."""
+"""`quantize_model`: replace a model's float layers with `Linear` and `Experts`."""
 
 import warnings
 from collections.abc import Iterable
-from typing import TypeVar
+from typing import Any, TypeVar
 
 from torch import nn
 
 from f4gemm._errors import ArgumentError, F4gemmWarning
 from f4gemm.quant.constants import Rounding
-from f4gemm.serving import patterns
+from f4gemm.serving import float_experts, patterns
+from f4gemm.serving.layer import PackedLayer
+from f4gemm.serving.layer_call import check_settings
 from f4gemm.serving.linear import Linear, float_weight, is_float_layer
 
 Model = TypeVar("Model", bound=nn.Module)
@@ -22,31 +24,24 @@ def quantize_model(
     rounding: Rounding = "even",
     batch_invariant: bool = False,
 ) -> Model:
-    """Convert the linear layers of a torch or Hugging Face model in place, and return it.
+    """Convert the linear layers and experts of a torch or Hugging Face model in place; return it.
 
     `exclude` holds names or parts of names (`"down_proj"`), globs, and `re:` patterns. By default
     only the output head stays in floating point; `exclude=()` converts that too. `precision` is one
     for all layers, or a dict from such patterns: the first that matches decides, else `"w4a4"`.
 
-    Each float layer is released before the next is converted. After an error in the arguments
-    nothing has changed.
+    The routers of experts are never converted. Each float layer is released before the next is
+    converted. After an error in the arguments nothing has changed.
     """
     plain = checked_model(model)
     chosen = _chosen(plain, exclude)
     precisions = patterns.precisions({} if precision == "w4a4" else precision, chosen)
     for names in chosen:
-        weight = float_weight(names[0], plain.get_submodule(names[0]))
-        if weight.is_meta:
-            raise ArgumentError(
-                f"{names[0]} is on the meta device; load its weights first, or exclude it"
-            )
-        _warn_of_hooks(plain.get_submodule(names[0]))
-        # Refuses the sizes and options that from_float would refuse, half way through.
-        n, k = weight.shape
-        Linear(k, n, False, "meta", rounding=rounding, batch_invariant=batch_invariant)
-        del weight
+        _check_convertible(names[0], plain.get_submodule(names[0]))
+    check_settings("w4a4", rounding, batch_invariant)
     for names in chosen:
-        layer = Linear.from_float(
+        layer = _converted(
+            names[0],
             plain.get_submodule(names[0]),
             precision=precisions.get(names[0], "w4a4"),
             rounding=rounding,
@@ -54,7 +49,7 @@ def quantize_model(
         )
         for name in names:
             install(plain, name, layer)
-    if not any(isinstance(module, Linear) for module in plain.modules()):
+    if not any(isinstance(module, PackedLayer) for module in plain.modules()):
         _warn("quantize_model found no linear layer to convert")
     return model
 
@@ -64,15 +59,15 @@ def checked_model(model: object) -> nn.Module:
     model = getattr(model, "_orig_mod", model)
     if not isinstance(model, nn.Module):
         raise ArgumentError(f"model is a {type(model).__name__}; pass a torch.nn.Module")
-    if is_float_layer(model):
+    if is_float_layer(model) or float_experts.is_float_experts(model):
         raise ArgumentError(
             "model is a single layer, which cannot be replaced in place; "
-            "use Linear.from_float or Linear.from_packed"
+            "use Linear.from_float or Experts.from_float"
         )
     return model
 
 
-def install(model: nn.Module, name: str, layer: Linear) -> None:
+def install(model: nn.Module, name: str, layer: PackedLayer) -> None:
     parts = name.split(".")
     model.set_submodule(name, layer)
     # These two have fused paths that read their layers' weights instead of calling them.
@@ -98,10 +93,12 @@ def _chosen(model: nn.Module, exclude: Iterable[str] | str | None) -> list[list[
     # A Hugging Face model lists the layers that it cannot run in low precision.
     for attribute in ("_keep_in_fp32_modules", "_keep_in_fp32_modules_strict"):
         excluded += getattr(model, attribute, None) or ()
+    routers = tuple(f"{name}." for name in float_experts.routers(model))
     names_of: dict[nn.Module, list[str]] = {}
     adapters = tuple(f"{part}." for name, module in everything for part in _adapters(name, module))
     for name, module in everything:
-        if is_float_layer(module) and not f"{name}.".startswith(adapters):
+        stays = f"{name}.".startswith((*adapters, *routers))
+        if (is_float_layer(module) or float_experts.is_float_experts(module)) and not stays:
             names_of.setdefault(module, []).append(name)
     return [
         names
@@ -114,15 +111,30 @@ def _adapters(name: str, module: nn.Module) -> list[str]:
     """What must stay in floats inside one of PEFT's layers."""
     parts = list(getattr(module, "adapter_layer_names", ()))
     plain_lora = "lora_A" in parts and not getattr(module, "lora_variant", None)
-    if parts and not plain_lora and is_float_layer(getattr(module, "base_layer", None)):
+    base = getattr(module, "base_layer", None)
+    if parts and ((is_float_layer(base) and not plain_lora) or float_experts.is_experts(base)):
         _warn("an adapter other than plain LoRA may read its base layer, which stays in floats")
         parts.append("base_layer")
     return [f"{name}.{part}" for part in parts]
 
 
-def _warn_of_hooks(layer: nn.Module) -> None:
+def _check_convertible(name: str, layer: nn.Module) -> None:
+    """Refuses now what converting would refuse half way through."""
+    if float_experts.is_float_experts(layer):
+        float_experts.empty(name, layer)
+    else:
+        n, k = float_weight(name, layer).shape
+        Linear(k, n, False, "meta")
+    if any(parameter.is_meta for parameter in layer.parameters()):
+        raise ArgumentError(f"{name} is on the meta device; load its weights first, or exclude it")
     if layer._forward_hooks or layer._forward_pre_hooks or "forward" in vars(layer):
         _warn("hooks on a float layer do not move to its replacement; register them afterwards")
+
+
+def _converted(name: str, layer: nn.Module, **settings: Any) -> PackedLayer:
+    if float_experts.is_float_experts(layer):
+        return float_experts.quantized(name, layer, **settings)
+    return Linear.from_float(layer, **settings)
 
 
 def _warn(message: str) -> None:

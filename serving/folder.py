@@ -4,7 +4,7 @@ import json
 import os
 import shutil
 import uuid
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -29,10 +29,31 @@ class Stored(NamedTuple):
     name: str
     shape: tuple[int, ...]
     dtype: str
+    part: int | None = None  # stands for this entry of its first dimension
+
+    @property
+    def owner(self) -> str:
+        return self.name.rpartition(".")[0]
 
     def read(self) -> Tensor:
-        tensor: Tensor = self.file.get_tensor(self.name)
+        file, name, part = self.file, self.name, self.part
+        tensor: Tensor = file.get_tensor(name) if part is None else file.get_slice(name)[part]
         return tensor
+
+
+def checked(
+    stored: Mapping[str, Stored], name: str, shapes: Mapping[str, tuple[int, ...]]
+) -> Stored:
+    """The tensor `name`, if it has one of these dtypes and the shape that goes with it."""
+    if (found := stored.get(name)) is None:
+        raise ArgumentError(f"the model needs {name}, which the checkpoint lacks")
+    if shapes.get(found.dtype) != found.shape:
+        usual = found.dtype if found.dtype in shapes else next(iter(shapes))
+        raise ArgumentError(
+            f"{name} is {found.dtype} {list(found.shape)} in the checkpoint, but the model takes "
+            f"{usual} {list(shapes[usual])}"
+        )
+    return found
 
 
 def read_json(path: Path) -> dict[str, Any]:
@@ -65,7 +86,9 @@ def opened(folder: Path) -> Iterator[dict[str, Stored]]:
         yield tensors
 
 
-def write(folder: Path, tensors: Mapping[str, Tensor], documents: Mapping[str, Any]) -> None:
+def write(
+    folder: Path, tensors: Iterable[tuple[str, Tensor]], documents: Mapping[str, Any]
+) -> None:
     """Write the tensors and JSON documents. Until all are written, `folder` is no checkpoint."""
     # An existing folder is filled and not replaced: it may be a mount point, or someone's cwd.
     existed = os.path.exists(folder)
@@ -78,13 +101,10 @@ def write(folder: Path, tensors: Mapping[str, Tensor], documents: Mapping[str, A
                 f"path is {str(folder)!r}, which exists; pass a new or empty folder"
             )
         draft.mkdir(parents=True)
-        shards = _shards(tensors)
-        for file, names in shards.items():
-            on_cpu = {name: tensors[name].cpu().contiguous() for name in names}
-            save_file(on_cpu, draft / file, metadata={"format": "pt"})
+        shards, size = _write_shards(draft, tensors)
         if len(shards) > 1:
             index = {
-                "metadata": {"total_size": sum(tensor.nbytes for tensor in tensors.values())},
+                "metadata": {"total_size": size},
                 "weight_map": {name: file for file, names in shards.items() for name in names},
             }
             documents = {**documents, _INDEX: index}
@@ -120,18 +140,29 @@ def _is_file_name(name: object) -> bool:
     return isinstance(name, str) and Path(name).name == name
 
 
-def _shards(tensors: Mapping[str, Tensor]) -> dict[str, list[str]]:
-    groups: list[list[str]] = [[]]
-    size = 0
-    for name, tensor in tensors.items():
-        if groups[-1] and size + tensor.nbytes > SHARD_BYTES:
-            groups.append([])
-            size = 0
-        groups[-1].append(name)
-        size += tensor.nbytes
-    if len(groups) == 1:
-        return {_SINGLE: groups[0]}
-    return {
-        f"model-{number:05}-of-{len(groups):05}.safetensors": names
-        for number, names in enumerate(groups, 1)
-    }
+def _write_shards(
+    folder: Path, tensors: Iterable[tuple[str, Tensor]]
+) -> tuple[dict[str, list[str]], int]:
+    """Holds one shard at a time. Returns the names in each file, and the bytes in all."""
+    groups: list[list[str]] = []
+    shard: dict[str, Tensor] = {}
+    total = start = 0
+
+    def flush() -> None:
+        save_file(shard, folder / str(len(groups)), metadata={"format": "pt"})
+        groups.append(list(shard))
+        shard.clear()
+
+    for name, tensor in tensors:
+        if shard and total - start + tensor.nbytes > SHARD_BYTES:
+            flush()
+            start = total
+        shard[name] = tensor.cpu().contiguous()
+        total += tensor.nbytes
+    flush()
+    count = len(groups)
+    files = [f"model-{number + 1:05}-of-{count:05}.safetensors" for number in range(count)]
+    shards = dict(zip(files if count > 1 else [_SINGLE], groups, strict=True))
+    for number, file in enumerate(shards):
+        (folder / str(number)).replace(folder / file)
+    return shards, total

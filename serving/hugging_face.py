@@ -2,6 +2,7 @@
 
 import importlib.util
 import json
+import re
 import sys
 import threading
 from collections.abc import Mapping
@@ -11,10 +12,15 @@ from typing import Any
 from torch import Tensor, nn
 
 from f4gemm._errors import ArgumentError, MissingDependencyError
+from f4gemm.serving.experts import Experts
 from f4gemm.serving.folder import Stored
 from f4gemm.serving.linear import Linear
 
-_PACKED_TENSORS = ("weight_packed", "weight_scale", "weight_shape", "input_scale")
+# The end of a packed tensor's name, and that of the float tensor which transformers' rules know.
+_PACKED_ENDINGS = {
+    re.compile(r"(?<=\.experts\.)(\d+\.\w+\.\w+|\w+_(blocks|scales|bias))$"): "down_proj",
+    re.compile(r"(?<=\.)(weight_packed|weight_scale|weight_shape|input_scale)$"): "weight",
+}
 
 
 def empty_model(folder: Path) -> nn.Module:
@@ -73,16 +79,26 @@ def renamed(model: nn.Module, stored: Mapping[str, Stored]) -> dict[str, Stored]
     for name, module in model.named_modules(remove_duplicate=False):
         if isinstance(module, Linear):
             known[f"{name}.weight"] = module.shuffled_weight
+        elif isinstance(module, Experts):
+            known[f"{name}.down_proj"] = module.get_buffer("shuffled_down")
     found: dict[str, Stored] = {}
     for key, tensor in stored.items():
-        owner, _, last = key.rpartition(".")
-        # The rules know a packed layer's tensors only as its weight.
-        as_float = f"{owner}.weight" if last in _PACKED_TENSORS else key
-        new, _ = rename_source_key(as_float, rules, [], model.base_model_prefix, known)
-        usable = as_float not in known and new in known
-        new = new if as_float == key else new.removesuffix("weight") + last
-        found[new if usable and new not in stored and new not in found else key] = tensor
+        readings = [(end[0], like) for p, like in _PACKED_ENDINGS.items() if (end := p.search(key))]
+        name = key
+        for ending, like in (*readings, ("", "")):
+            as_float = key.removesuffix(ending) + like
+            new, _ = rename_source_key(as_float, rules, [], model.base_model_prefix, known)
+            if as_float in known or new in known:
+                name = key if as_float in known else new.removesuffix(like) + ending
+                break
+        found[key if name in stored or name in found else name] = tensor
     return found
+
+
+def is_unused(model: nn.Module, name: str) -> bool:
+    """Whether the model says that checkpoints may hold this extra, such as a draft layer."""
+    unused = getattr(model, "_keys_to_ignore_on_load_unexpected", None) or ()
+    return any(re.search(pattern, name) for pattern in unused)
 
 
 def note_untied(model: Any, name: str) -> None:

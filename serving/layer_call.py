@@ -71,14 +71,7 @@ def mismatch(name: str, a: object, w: object) -> ArgumentError:
     return ArgumentError(f"{name} has shape {shape}; this weight takes [..., {w.shape[1]}]")
 
 
-def _options(
-    dtype: torch.dtype | None,
-    n: int,
-    rounding: Rounding,
-    batch_invariant: bool,
-    precision: Precision = "w4a4",
-    kernel: str | None = None,
-) -> Options:
+def check_settings(precision: Precision, rounding: Rounding, batch_invariant: bool) -> None:
     check_rounding(rounding)
     check_precision(precision)
     if rounding != "even" and precision != "w4a4":
@@ -88,6 +81,17 @@ def _options(
         )
     if not isinstance(batch_invariant, bool):
         raise ArgumentError(f"batch_invariant is {batch_invariant!r}; pass True or False")
+
+
+def _options(
+    dtype: torch.dtype | None,
+    n: int,
+    rounding: Rounding,
+    batch_invariant: bool,
+    precision: Precision = "w4a4",
+    kernel: str | None = None,
+) -> Options:
+    check_settings(precision, rounding, batch_invariant)
     if not isinstance(kernel, str | None):
         raise ArgumentError(f"kernel is {kernel!r}; pass a name that `f4gemm list` shows")
     return Options(

@@ -1,6 +1,6 @@
 """`Linear`: an MXFP4 layer for inference."""
 
-from numbers import Integral
+from collections.abc import Container
 from typing import Any, cast
 
 import torch
@@ -11,20 +11,12 @@ from f4gemm.plan.problems import MAX_K, MAX_N
 from f4gemm.quant.checks import FLOAT_DTYPES, check_tensor
 from f4gemm.quant.constants import BLOCK, BLOCK_BYTES, Precision, Rounding, ceil_div
 from f4gemm.serving import weights
+from f4gemm.serving.layer import PackedLayer, check_dtype, whole_number
 from f4gemm.serving.layer_call import mismatch, multiply, options_by_dtype
 from f4gemm.serving.weights import PackedWeight
 
 
-def _setting(name: str) -> Any:
-    """An attribute that lives in the layer's prebuilt options, and is checked when it is set."""
-
-    def assign(layer: "Linear", value: Any) -> None:
-        layer._options = options_by_dtype(layer.out_features, **layer._settings() | {name: value})
-
-    return property(lambda layer: getattr(layer._options[torch.bfloat16], name), assign)
-
-
-class Linear(nn.Module):
+class Linear(PackedLayer):
     """`linear(x, W, bias)` as a layer, for `x[..., in_features]`. The result has the dtype of `x`.
 
     A new layer is all zeros, ready for `load_state_dict`; `from_float` and `from_packed` make a
@@ -38,9 +30,6 @@ class Linear(nn.Module):
     shuffled_weight: Tensor
     shuffled_scale: Tensor
     bias: Tensor | None
-    precision: Precision = _setting("precision")
-    rounding: Rounding = _setting("rounding")
-    batch_invariant: bool = _setting("batch_invariant")
 
     def __init__(
         self,
@@ -59,10 +48,9 @@ class Linear(nn.Module):
         n = self.out_features = whole_number("out_features", out_features, 1, MAX_N)
         if isinstance(bias, Tensor):
             raise ArgumentError("bias is a tensor; pass True or False, or use Linear.from_packed")
-        if dtype not in (None, *FLOAT_DTYPES):
-            raise ArgumentError(f"dtype is {dtype!r}; pass torch.bfloat16, float16 or float32")
-        self._options = options_by_dtype(n, rounding, batch_invariant, precision)
-        self._hold(weights.zeros(n, k, device))
+        check_dtype(dtype)
+        self._configure(precision=precision, rounding=rounding, batch_invariant=batch_invariant)
+        self._hold(weights.zeros((n, k), device))
         self.register_buffer("bias", torch.zeros(n, dtype=dtype, device=device) if bias else None)
 
     @classmethod
@@ -166,18 +154,19 @@ class Linear(nn.Module):
         return self._shard(slice(None), inputs, self.bias if rank == 0 else None)
 
     def extra_repr(self) -> str:
-        rule = f", rounding={self.rounding!r}" if self.precision == "w4a4" else ""
-        mode = ", batch_invariant=True" if self.batch_invariant else ""
         return (
             f"in_features={self.in_features}, out_features={self.out_features}, "
-            f"bias={self.bias is not None}, format=mxfp4, precision={self.precision!r}{rule}{mode}"
+            f"bias={self.bias is not None}, {self._format_repr()}"
         )
 
     def _settings(self) -> dict[str, Any]:
-        return {name: getattr(self, name) for name in ("precision", "rounding", "batch_invariant")}
+        options = self._options[torch.bfloat16]
+        return {key: getattr(options, key) for key in ("precision", "rounding", "batch_invariant")}
+
+    def _configure(self, **settings: Any) -> None:
+        self._options = options_by_dtype(self.out_features, **settings)
 
     def _hold(self, weight: PackedWeight) -> None:
-        """As buffers, so that torch moves, copies and exports them with the layer."""
         self.register_buffer("shuffled_weight", weight._values, persistent=False)
         self.register_buffer("shuffled_scale", weight._scales, persistent=False)
 
@@ -188,55 +177,21 @@ class Linear(nn.Module):
         weight = weights.shuffled(packed, scales[rows, first:last], inputs.stop - inputs.start)
         return Linear.from_packed(weight, bias=bias, **self._settings()).train(self.training)
 
-    def _save_to_state_dict(
-        self, destination: dict[str, Any], prefix: str, keep_vars: bool
-    ) -> None:
-        packed, scales = self.packed_weight.unpack()
-        destination.update({prefix + "weight": packed, prefix + "weight_scale": scales})
-        super()._save_to_state_dict(destination, prefix, keep_vars)
+    def _unpacked(self) -> dict[str, Tensor]:
+        return dict(zip(self._keys(()), self.packed_weight.unpack(), strict=True))
 
-    def _load_from_state_dict(
-        self,
-        state_dict: dict[str, Any],
-        prefix: str,
-        local_metadata: dict[str, Any],
-        strict: bool,
-        missing_keys: list[str],
-        unexpected_keys: list[str],
-        error_msgs: list[str],
-    ) -> None:
-        unexpected: list[str] = []
-        super()._load_from_state_dict(
-            state_dict, prefix, local_metadata, strict, missing_keys, unexpected, error_msgs
-        )
+    def _keys(self, given: Container[str]) -> list[str]:
         # compressed-tensors has its own name for the weight.
-        name = "weight_packed" if prefix + "weight_packed" in state_dict else "weight"
-        keys = prefix + name, prefix + "weight_scale"
-        unexpected_keys += [key for key in unexpected if key not in keys]
-        missing = [key for key in keys if key not in state_dict]
-        missing_keys += missing
-        if len(missing) == 1:
-            error_msgs.append(
-                f"{missing[0]} is missing, and MXFP4 values and scales load only together; "
-                "to quantize float weights, load them first and then call quantize_model"
-            )
-        elif not missing:
-            assign = local_metadata.get("assign_to_params_buffers", False)
-            try:
-                self._load(state_dict[keys[0]], state_dict[keys[1]], assign)
-            except ArgumentError as fault:
-                error_msgs.append(f"{prefix}{fault}")
+        return ["weight_packed" if "weight_packed" in given else "weight", "weight_scale"]
 
-    def _load(self, packed: Tensor, scales: Tensor, assign: bool) -> None:
-        held = self.packed_weight
-        if not assign and held.device.type == "meta" and not getattr(packed, "is_meta", True):
-            raise ArgumentError("weight cannot be copied to the meta device; pass assign=True")
+    def _load(self, tensors: dict[str, Tensor], assign: bool) -> None:
+        held, (packed, scales) = self.packed_weight, tensors.values()
         weight = weights.shuffled(packed, scales, device=None if assign else held.device)
         if list(packed.shape) != (expected := [self.out_features, held._values.shape[1]]):
             raise ArgumentError(f"weight has shape {list(packed.shape)}; pass {expected}")
         if assign:
             self._hold(weight)
-        else:  # in place, so that captured graphs see the new weights
+        else:
             held._values.copy_(weight._values)
             held._scales.copy_(weight._scales)
 
@@ -259,16 +214,6 @@ def float_weight(name: str, module: nn.Module) -> Tensor:
         raise ArgumentError(f"{name} is a lazy layer that has no weights yet; call it once first")
     weight = check_tensor(f"{name}.weight", module.weight, FLOAT_DTYPES).detach()
     return weight if isinstance(module, nn.Linear) else weight.T
-
-
-def whole_number(name: str, value: object, least: int, most: int) -> int:
-    if (
-        isinstance(value, bool)
-        or not isinstance(value, Integral)
-        or not least <= int(value) <= most
-    ):
-        raise ArgumentError(f"{name} is {value!r}; pass a whole number from {least} to {most:,}")
-    return int(value)
 
 
 def _share(name: str, size: int, unit: int, rank: int, world_size: int) -> slice:

@@ -1,4 +1,4 @@
-"""A checkpoint's `quantization_config`: what AMD Quark and compressed-tensors say of a layer."""
+"""A checkpoint's `quantization_config`: what each format says of a layer."""
 
 from collections.abc import Iterable, Mapping
 from typing import Any, NamedTuple, NoReturn, Protocol
@@ -17,7 +17,9 @@ _PRESET_INPUTS = {
     "MXFP4A16": None,
 }
 _COMPRESSED_FORMAT = "mxfp4-pack-quantized"
-_READABLE = f"f4gemm reads MXFP4 from AMD Quark and from compressed-tensors ({_COMPRESSED_FORMAT})"
+_READABLE = (
+    f"f4gemm reads the MXFP4 of gpt-oss, AMD Quark and compressed-tensors ({_COMPRESSED_FORMAT})"
+)
 
 
 class Activations(NamedTuple):
@@ -50,6 +52,8 @@ def read(config: Json) -> Scheme:
     method = found.get("quant_method")
     if method == "quark":
         return _Quark(found)
+    if method == "mxfp4":
+        return _GptOss(found)
     if method != "compressed-tensors" and found.get("format") != _COMPRESSED_FORMAT:
         _other_format("quant_method", method)
     return _CompressedTensors(found)
@@ -97,6 +101,17 @@ def _quark_layer(precision: Precision, rounding: Rounding) -> dict[str, Any]:
         "output_tensors": None,
         "bias": None,
     }
+
+
+class _GptOss:
+    weight_name = "weight"
+
+    def __init__(self, config: Json) -> None:
+        key = "modules_to_not_convert"
+        self.exclude = patterns.checked(key, config.get(key) or [])
+
+    def activations(self, layer: str, stored_as: str) -> Activations:
+        return Activations("w4a16")
 
 
 class _Quark:

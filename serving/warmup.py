@@ -3,6 +3,7 @@
 import os
 from collections.abc import Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from itertools import product
 from typing import Any
 
 import torch
@@ -13,18 +14,22 @@ from f4gemm.launcher import validate
 from f4gemm.launcher.backends import driver_for
 from f4gemm.launcher.bind import bind
 from f4gemm.launcher.drivers.protocol import Driver
+from f4gemm.launcher.experts.validate import ExpertsTensors, StackOptions, experts_problem
 from f4gemm.launcher.options import Options
 from f4gemm.launcher.select import plan_call
+from f4gemm.plan.experts import MAX_TOP_K, ExpertsProblem
 from f4gemm.plan.launches import Kernel, Plan
 from f4gemm.plan.problems import MAX_M, GemmProblem
 from f4gemm.quant.checks import FLOAT_DTYPES
 from f4gemm.quant.constants import Precision, check_precision
-from f4gemm.serving.linear import Linear, whole_number
+from f4gemm.serving.experts import Experts
+from f4gemm.serving.layer import check_dtype, whole_number
+from f4gemm.serving.linear import Linear
 from f4gemm.serving.weights import PackedWeight
 
 BATCH_SIZES = range(1, 8193)
 
-Call = tuple[torch.device, GemmProblem]
+Call = tuple[torch.device, GemmProblem | ExpertsProblem]
 
 
 def warmup(
@@ -33,43 +38,62 @@ def warmup(
     *,
     dtype: torch.dtype | None = None,
     precision: Precision | None = None,
+    top_k: int | None = None,
 ) -> int:
-    """Compile and load every kernel that the `Linear` layers of `model` use at these batch sizes.
+    """Compile and load every kernel that the MXFP4 layers of `model` use at these batch sizes.
 
     A batch size is the number of rows that a layer sees: tokens, over all sequences. The default is
     every size to 8192. `dtype` is that of the activations; by default, that of the model's float
     tensors, or bfloat16. `precision` is by default each layer's own; name another to switch to it
-    later. Nothing is launched or allocated on the GPU.
+    later. `top_k`, the experts for each token, is by default that of a transformers model, or else
+    every number. Nothing is launched or allocated on the GPU.
 
     Returns the number of distinct kernels, which is 0 on the reference backend.
     """
     if not isinstance(model, nn.Module):
-        raise ArgumentError(f"model is a {type(model).__name__}; pass a Linear or a model of them")
-    layers = [module for module in model.modules() if isinstance(module, Linear)]
+        raise ArgumentError(f"model is a {type(model).__name__}; pass a layer or a model")
+    layers = [module for module in model.modules() if isinstance(module, Linear | Experts)]
     if not layers:
-        raise ArgumentError("model has no f4gemm.Linear layer; call quantize_model first")
-    if dtype not in (None, *FLOAT_DTYPES):
-        raise ArgumentError(f"dtype is {dtype!r}; pass torch.bfloat16, float16 or float32")
+        raise ArgumentError("model has no f4gemm.Linear or Experts; call quantize_model first")
+    if any(layer._device.type == "meta" for layer in layers):
+        raise ArgumentError("a layer is on the meta device; load its weights before the warmup")
+    check_dtype(dtype)
     dtype = dtype or _float_dtype(model)
-    calls = set()
+    if precision is not None:
+        check_precision(precision)
+    top_ks = _top_ks(model, top_k)
+    calls: set[Call] = set()
     for layer in layers:
-        options = layer._options[dtype]
-        if precision is not None and precision != layer.precision:
-            check_precision(precision)
-            options = options._replace(precision=precision, rounding="even")
-        calls.add(one_row_call(layer.packed_weight, layer.bias, options))
+        other: dict[str, Any] = {"precision": precision, "rounding": "even"}
+        changes = {} if precision in (None, layer.precision) else other
+        if isinstance(layer, Linear):
+            options = layer._options[dtype]._replace(**changes)
+            calls.add(one_row_call(layer.packed_weight, layer.bias, options))
+        else:
+            calls.update(_one_token_calls(layer, layer._options._replace(**changes), dtype, top_ks))
     return load_kernels(calls, _sizes(batch_sizes))
 
 
 def one_row_call(weight: PackedWeight, bias: Tensor | None, options: Options) -> Call:
     """What a layer asks of the GEMM for one row. Layers that ask the same share their kernels."""
-    if weight.device.type == "meta":
-        raise ArgumentError("a layer is on the meta device; load its weights before the warmup")
     values, scales = weight._values.to("meta"), weight._scales.to("meta")
     x = torch.empty(1, values.shape[1] * 2, dtype=options.out_dtype, device="meta")
     bias = None if bias is None else bias.to("meta")
     operands = validate.Tensors(x, None, values, scales, bias, None)
     return weight.device, validate.gemm_problem(operands, options)
+
+
+def _one_token_calls(
+    layer: Experts, options: StackOptions, dtype: torch.dtype, top_ks: Iterable[int]
+) -> Iterator[Call]:
+    """Servers differ in the dtypes of their routing."""
+    x = torch.empty(1, layer.hidden_size, dtype=dtype, device="meta")
+    for top_k, *dtypes in product(top_ks, (torch.int32, torch.int64), {dtype, torch.float32}):
+        tensors = layer._tensors(x, *(x.new_empty(1, top_k, dtype=each) for each in dtypes))
+        on_meta = ExpertsTensors._make(
+            None if each is None else each.to("meta") for each in tensors
+        )
+        yield layer._device, experts_problem(on_meta, options)
 
 
 def load_kernels(calls: Iterable[Call], batch_sizes: Sequence[int] = BATCH_SIZES) -> int:
@@ -90,7 +114,10 @@ def _plans(calls: Iterable[Call], sizes: Sequence[int]) -> Iterator[tuple[Driver
         if (driver := driver_for(device)) is None:
             continue
         planned = range(0)
-        for m in sizes:
+        chunk = one_row.max_tokens if isinstance(one_row, ExpertsProblem) else MAX_M
+        for m in sorted(
+            {part for size in sizes for part in (min(size, chunk), size % chunk)} - {0}
+        ):
             if m not in planned:
                 problem, _, _, plan = plan_call(one_row.for_batch(range(m, m + 1)), driver.device)
                 planned = problem.batch
@@ -104,6 +131,14 @@ def _sizes(batch_sizes: Any) -> Sequence[int]:
         batch_sizes = batch_sizes.tolist()
     sizes = batch_sizes if isinstance(batch_sizes, Iterable) else [batch_sizes]
     return sorted({whole_number("an entry of batch_sizes", size, 0, MAX_M) for size in sizes} - {0})
+
+
+def _top_ks(model: nn.Module, top_k: int | None) -> Sequence[int]:
+    if top_k is not None:
+        return [whole_number("top_k", top_k, 1, MAX_TOP_K)]
+    known = getattr(getattr(model, "config", None), "num_experts_per_tok", None)
+    every = range(1, MAX_TOP_K + 1)
+    return [known] if isinstance(known, int) and known in every else every
 
 
 def _float_dtype(model: nn.Module) -> torch.dtype:

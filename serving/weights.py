@@ -84,19 +84,24 @@ def pack(weight: Tensor, *, rounding: Rounding = "even") -> PackedWeight:
         raise ArgumentError(
             f"weight has shape {list(weight.shape)}; pass [N, K] or [E, N, K], none of them 0"
         )
-    k = weight.shape[-1]
-    whole_blocks = pad(weight.detach(), (0, -k % BLOCK)) if k % BLOCK else weight
-    return shuffled(*format.quantize(whole_blocks, rounding), k)
+    return shuffled(*quantized(weight, rounding), weight.shape[-1])
 
 
-def zeros(n: int, k: int, device: torch.device | str | None) -> PackedWeight:
+def quantized(weight: Tensor, rounding: Rounding) -> tuple[Tensor, Tensor]:
+    """A checkpoint's values and scales, with K padded to whole blocks."""
+    padding = -weight.shape[-1] % BLOCK
+    return format.quantize(pad(weight.detach(), (0, padding)) if padding else weight, rounding)
+
+
+def zeros(shape: tuple[int, ...], device: torch.device | str | None) -> PackedWeight:
+    *experts, n, k = shape
     blocks = ceil_div(k, BLOCK)
-    values = round_up(n, WEIGHT_TILE_ROWS), blocks * BLOCK_BYTES
-    scales = round_up(n, SCALE_TILE_ROWS), round_up(blocks, SCALE_TILE_BLOCKS)
+    values = *experts, round_up(n, WEIGHT_TILE_ROWS), blocks * BLOCK_BYTES
+    scales = *experts, round_up(n, SCALE_TILE_ROWS), round_up(blocks, SCALE_TILE_BLOCKS)
     return PackedWeight(
         _values=torch.zeros(values, dtype=torch.uint8, device=device),
         _scales=torch.zeros(scales, dtype=torch.uint8, device=device),
-        _shape=(n, k),
+        _shape=shape,
     )
 
 

@@ -20,6 +20,7 @@ if TYPE_CHECKING:
     )
     from f4gemm.serving.checkpoint import load_checkpoint, save_checkpoint
     from f4gemm.serving.convert import quantize_model
+    from f4gemm.serving.experts import Experts
     from f4gemm.serving.grouped import grouped_linear
     from f4gemm.serving.layer_call import linear
     from f4gemm.serving.linear import Linear
@@ -30,6 +31,7 @@ __all__ = [
     "Activation",
     "ArgumentError",
     "Error",
+    "Experts",
     "F4gemmWarning",
     "LaunchError",
     "Linear",
@@ -59,6 +61,7 @@ __all__ = [
 # Imported on first use, so that the CLI, the tables and the emulator start without torch.
 _MODULE_OF = {
     "Activation": "quant.activations",
+    "Experts": "serving.experts",
     "Linear": "serving.linear",
     "PackedWeight": "serving.weights",
     "dequantize": "quant.format",

@@ -5,7 +5,6 @@ Each quantizer keeps the scale rule that it has in aiter, and they are not all t
 
 import sys
 from collections.abc import Callable
-from enum import IntEnum
 from functools import partial
 from types import ModuleType
 from typing import TYPE_CHECKING, Any, NoReturn
@@ -13,7 +12,6 @@ from typing import TYPE_CHECKING, Any, NoReturn
 import torch
 from torch import Tensor
 
-from f4gemm._errors import ArgumentError
 from f4gemm.launcher import api, calls
 from f4gemm.launcher import ops as _ops
 from f4gemm.launcher.api import gemm_a4w4_asm
@@ -27,13 +25,17 @@ from f4gemm.quant.constants import (
     Rounding,
     shuffled_scale_shape,
 )
+from f4gemm.serving import aiter_moe
+from f4gemm.serving.aiter_arguments import ActivationType, QuantType, refuse
 
 __all__ = [
+    "ActivationType",
     "QuantType",
     "dtypes",
     "dynamic_mxfp4_quant",
     "e8m0_shuffle",
     "e8m0_to_f32",
+    "fused_moe",
     "gemm_a4w4",
     "gemm_a4w4_asm",
     "gemm_afp4wfp4",
@@ -62,17 +64,6 @@ class dtypes:
     fp32 = torch.float32
 
 
-class QuantType(IntEnum):
-    """aiter's values. Only `per_1x32` is MXFP4."""
-
-    No = 0
-    per_Tensor = 1
-    per_Token = 2
-    per_1x32 = 3
-    per_1x128 = 4
-    per_128x128 = 5
-
-
 def gemm_a4w4(
     A: Tensor,
     B: Tensor,
@@ -89,11 +80,11 @@ def gemm_a4w4(
 ) -> Tensor:
     """`f4gemm.gemm_a4w4`. The last three arguments belong to gfx1250, and must be left alone."""
     if apreshuffle:
-        _refuse("apreshuffle", apreshuffle, "False, with A as the quantizers return it")
+        refuse("apreshuffle", apreshuffle, "False, with A as the quantizers return it")
     if global_A_scale is not None:
-        _refuse("global_A_scale", global_A_scale, "None, and a constant factor as alpha")
+        refuse("global_A_scale", global_A_scale, "None, and a constant factor as alpha")
     if global_B_scale is not None:
-        _refuse("global_B_scale", global_B_scale, "None, and a constant factor as alpha")
+        refuse("global_B_scale", global_B_scale, "None, and a constant factor as alpha")
     return api.gemm_a4w4(A, B, A_scale, B_scale, bias, dtype, alpha, beta, bpreshuffle)
 
 
@@ -141,7 +132,7 @@ def gemm_afp4wfp4_preshuffle(
     elif x_scales.shape[-1] * BLOCK_BYTES == x.shape[-1]:
         x_scales = layouts.shuffle_scales(x_scales)
     else:
-        _refuse("x_scales", x_scales, "[M, K / 32], unshuffled, when M is below 32")
+        refuse("x_scales", x_scales, "[M, K / 32], unshuffled, when M is below 32")
     names = "x_fp4", "x_scales", "w_preshuf", "w_scales"
     options = Options(out_dtype=dtype if y is None else None, names=names)
     return (_ops.gemm if is_traced() else calls.gemm)(x, x_scales, w, w_scales, None, y, options)
@@ -157,9 +148,9 @@ def per_1x32_f4_quant_hip(
 ) -> tuple[Tensor, Tensor]:
     """`x[M, K]` as fp4x2 values and e8m0 scales, by the rule `"up"`."""
     if num_rows is not None:
-        _refuse("num_rows", num_rows, "None; every row is quantized")
+        refuse("num_rows", num_rows, "None; every row is quantized")
     if num_rows_factor != 1:
-        _refuse("num_rows_factor", num_rows_factor, "1; every row is quantized")
+        refuse("num_rows_factor", num_rows_factor, "1; every row is quantized")
     return _quantize(x, scale, quant_dtype, shuffle, "up")
 
 
@@ -177,12 +168,12 @@ def per_1x32_f4_quant(
     """
     mode = getattr(round_mode, "value", round_mode)
     if not isinstance(mode, int) or mode not in _ROUND_MODES:
-        _refuse("round_mode", round_mode, "0 (floor), 1 (up) or 2 (even)")
+        refuse("round_mode", round_mode, "0 (floor), 1 (up) or 2 (even)")
     dimensions = checks.check_tensor("x", x, checks.FLOAT_DTYPES).dim()
     if pack_dim in (-1, dimensions - 1):
         return _quantize(x, scale, quant_dtype, shuffle, _ROUND_MODES[mode])
     if pack_dim != 0 or dimensions != 2:
-        _refuse("pack_dim", pack_dim, "-1, or 0 for a matrix")
+        refuse("pack_dim", pack_dim, "-1, or 0 for a matrix")
     packed, scales = _quantize(x.T, scale, quant_dtype, shuffle, _ROUND_MODES[mode])
     return _transposed(packed), _transposed(scales)
 
@@ -206,7 +197,7 @@ def dynamic_mxfp4_quant(
     one in `fp4_utils` can, and returns the typed tensors.
     """
     if scaling_mode != "even":
-        _refuse("scaling_mode", scaling_mode, "'even', or use per_1x32_f4_quant(round_mode=...)")
+        refuse("scaling_mode", scaling_mode, "'even', or use per_1x32_f4_quant(round_mode=...)")
     return _quantize(x, None, dtypes.fp4x2, True, "even") if shuffle else api.quantize(x)
 
 
@@ -226,11 +217,13 @@ def get_triton_quant(qType: Any) -> _Quantizer:
 
 
 def shuffle_weight(x: Tensor, layout: tuple[int, int] = (16, 16), use_int4: bool = False) -> Tensor:
-    """`f4gemm.shuffle_weight`, for packed MXFP4 only."""
+    """`f4gemm.shuffle_weight`, for packed MXFP4 only. As in aiter, it sets `is_shuffled`."""
     if use_int4:
-        _refuse("use_int4", use_int4, "False")
+        refuse("use_int4", use_int4, "False")
     checks.packed_bytes("x", x)
-    return layouts.shuffle_weight(x, layout)
+    shuffled = layouts.shuffle_weight(x, layout)
+    shuffled.is_shuffled = True  # type: ignore[attr-defined]
+    return shuffled
 
 
 def e8m0_shuffle(scale: Tensor | None) -> Tensor | None:
@@ -267,16 +260,16 @@ def _padded_mxfp4_quant(
 
 def _check_triton_arguments(x_scales: Tensor, config: object, skip_reduce: bool) -> None:
     if config is not None:
-        _refuse("config", config, "None; F4GEMM_BATCH_INVARIANT=1 replaces NUM_KSPLIT=1")
+        refuse("config", config, "None; F4GEMM_BATCH_INVARIANT=1 replaces NUM_KSPLIT=1")
     if skip_reduce:
-        _refuse("skip_reduce", skip_reduce, "False")
+        refuse("skip_reduce", skip_reduce, "False")
     if x_scales is None:
-        _refuse("x_scales", x_scales, "the scales from dynamic_mxfp4_quant")
+        refuse("x_scales", x_scales, "the scales from dynamic_mxfp4_quant")
 
 
 def _rows(name: str, tiles: Tensor, tile_rows: int) -> Tensor:
     if tiles.dim() != 2 or tiles.shape[1] % tile_rows:
-        _refuse(name, tiles, f"the shuffled matrix as .view(rows // {tile_rows}, -1)")
+        refuse(name, tiles, f"the shuffled matrix as .view(rows // {tile_rows}, -1)")
     return tiles.reshape(len(tiles) * tile_rows, tiles.shape[1] // tile_rows)
 
 
@@ -284,9 +277,9 @@ def _quantize(
     x: Tensor, scale: Tensor | None, quant_dtype: torch.dtype, shuffle: bool, rounding: Rounding
 ) -> tuple[Tensor, Tensor]:
     if scale is not None:
-        _refuse("scale", scale, "None; scales are computed from x")
+        refuse("scale", scale, "None; scales are computed from x")
     if quant_dtype != dtypes.fp4x2:
-        _refuse("quant_dtype", quant_dtype, "dtypes.fp4x2")
+        refuse("quant_dtype", quant_dtype, "dtypes.fp4x2")
     packed, scales = api.quantize(x, shuffle=shuffle, rounding=rounding)
     if scales.dim() != 2:  # aiter keeps the leading dimensions of the values only
         scales = scales.view(-1, scales.shape[-1])
@@ -299,19 +292,14 @@ def _transposed(tensor: Tensor) -> Tensor:
 
 def _if_mxfp4(quant_type: Any, quantizer: _Quantizer) -> _Quantizer:
     if getattr(quant_type, "value", quant_type) != QuantType.per_1x32.value:
-        _refuse("qType", quant_type, "QuantType.per_1x32, and take other quantizers from aiter")
+        refuse("qType", quant_type, "QuantType.per_1x32, and take other quantizers from aiter")
     return quantizer
-
-
-def _refuse(name: str, value: object, advice: str) -> NoReturn:
-    seen = f"a tensor of shape {list(value.shape)}" if isinstance(value, Tensor) else repr(value)
-    raise ArgumentError(f"{name} is {seen}, which f4gemm does not support; pass {advice}")
 
 
 def _absent(path: str, name: str) -> NoReturn:
     raise AttributeError(
-        f"{path} has no {name!r}. It has only aiter's dense MXFP4 GEMMs, quantizers and shuffles; "
-        "keep `import aiter` for the rest"
+        f"{path} has no {name!r}. It has only aiter's MXFP4 GEMMs, fused_moe, quantizers and "
+        "shuffles; keep `import aiter` for the rest"
     )
 
 
@@ -330,7 +318,7 @@ def _submodule(path: str, *functions: Callable[..., Any], **others: object) -> M
 
 
 # Where aiter's releases keep these names, so that an import needs only its prefix changed.
-_submodule("ops.enum", QuantType)
+_submodule("ops.enum", ActivationType, QuantType)
 _submodule("ops.gemm_op_a4w4", gemm_a4w4, gemm_a4w4_asm)
 _submodule("ops.quant", get_hip_quant, get_torch_quant, get_triton_quant)
 _submodule("ops.quant", per_1x32_f4_quant, per_1x32_f4_quant_hip, per_1x32_f4_quant_triton)
@@ -349,6 +337,9 @@ fp4_utils = _submodule(
     mxfp4_to_f32,
     dynamic_mxfp4_quant=_padded_mxfp4_quant,
 )
+# aiter's `fused_moe` is a module that holds a function of that name. Ours serves as either.
+_submodule("fused_moe", aiter_moe.fused_moe)
+fused_moe = vars(aiter_moe.fused_moe)["fused_moe"] = aiter_moe.fused_moe
 __path__: list[str] = []
 
 if not TYPE_CHECKING:  # a type checker should still reject names that do not exist

@@ -33,6 +33,11 @@ FUNCTIONS = {
     ),
     "grouped_linear": "(a, w, offsets, bias=None, *, precision='w4a4', out=None)",
     "Activation": "(name, alpha=None, beta=None, linear_beta=None)",
+    "Experts": (
+        "(num_experts, hidden_size, intermediate_size, bias=False, device=None, dtype=None, *, "
+        "activation='silu', limit=None, interleaved=False, precision='w4a4', expert_map=None, "
+        "rounding='even', batch_invariant=False)"
+    ),
     "pack": "(weight, *, rounding='even')",
     "linear": "(a, w, bias=None, *, precision='w4a4', out=None, rounding='even', kernel=None)",
     "quantize_model": (
@@ -43,7 +48,7 @@ FUNCTIONS = {
         "batch_invariant=False)"
     ),
     "save_checkpoint": "(model, path)",
-    "warmup": "(model, batch_sizes=None, *, dtype=None, precision=None)",
+    "warmup": "(model, batch_sizes=None, *, dtype=None, precision=None, top_k=None)",
 }
 ERRORS = {"Error", "ArgumentError", "LaunchError", "MissingDependencyError", "F4gemmWarning"}
 

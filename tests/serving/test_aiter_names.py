@@ -42,7 +42,7 @@ def test_the_public_names():
         "per_1x32_f4_quant_hip per_1x32_f4_quant per_1x32_f4_quant_triton dynamic_mxfp4_quant"
     )
     getters = "get_hip_quant get_torch_quant get_triton_quant QuantType"
-    helpers = "shuffle_weight e8m0_shuffle mxfp4_to_f32 e8m0_to_f32 dtypes"
+    helpers = "fused_moe ActivationType shuffle_weight e8m0_shuffle mxfp4_to_f32 e8m0_to_f32 dtypes"
     assert set(aiter.__all__) == set(f"{gemms} {quantizers} {getters} {helpers}".split())
 
 

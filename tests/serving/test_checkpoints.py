@@ -255,7 +255,7 @@ def refused(path, message):
     ("config", "path", "value", "message"),
     [
         (QUARK, "quant_method", "awq", "another format: quant_method is 'awq'"),
-        (QUARK, "quant_method", "mxfp4", "another format: quant_method is 'mxfp4'"),
+        (QUARK, "quant_method", "fp8", "another format: quant_method is 'fp8'"),
         (QUARK, "export/weight_format", "fake_quantized", "another format.*fake_quantized"),
         (QUARK, "global_quant_config/weight/dtype", "fp8_e4m3", "another format.*fp8_e4m3"),
         (QUARK, "global_quant_config/weight/group_size", 16, "another format.*group_size is 16"),

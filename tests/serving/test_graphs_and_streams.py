@@ -16,7 +16,9 @@ from torch.overrides import TorchFunctionMode
 
 import f4gemm
 from f4gemm import ArgumentError, Linear, aiter
+from f4gemm.gpus import GPUS
 from f4gemm.launcher.backends import use_driver
+from support.experts import Layer, random_routing
 from support.serving import assert_rounded, expected, float_linear, randn
 
 N, K = 96, 640
@@ -132,6 +134,26 @@ def test_graphs_of_several_shapes_replay_on_new_input(gpu, precision):
                 exact = expected(source, layer.weight, layer.bias, precision=precision)
                 assert_rounded(output, exact)
     assert torch.equal(result, model(x))
+
+
+def test_after_warmup_one_graph_of_experts_serves_any_routing(gpu, precision, request):
+    name = request.node.callspec.params["gpu"]
+    if not any("experts" in f.ops for g in GPUS.values() if g.backend == name for f in g.families):
+        pytest.skip("no kernels for experts")
+    layer = Layer.random(4, 64, 32, bias=True, precision=precision)
+    module = layer.module(gpu.device)
+    assert f4gemm.warmup(module, [2, 40], top_k=2) == (loaded := gpu.loaded()) > 0
+    for tokens in (2, 40):
+        held = [t.to(gpu.device) for t in (layer.tokens(tokens), *random_routing(tokens, 4, 2))]
+        replay, result = gpu.capture(lambda held=held: module(*held))
+        ids, weights = random_routing(tokens, 4, 2, seed=1)
+        for routed in (ids, torch.full_like(ids, 3)):
+            given = layer.tokens(tokens, seed=1), routed, weights
+            for tensor, values in zip(held, given, strict=True):
+                tensor.copy_(values)
+            replay()
+            layer.check(result, *given)
+    assert gpu.loaded() == loaded
 
 
 def test_a_graph_sees_weights_loaded_after_its_capture(gpu):

@@ -117,6 +117,19 @@ class Layer:
         )
         return lambda *given: ops.experts(ExpertsTensors(*map(moved, given), *held), settings)
 
+    def module(self, device="cpu", *, interleaved=False, **options):
+        """The public layer."""
+
+        def rows(stack):
+            if stack is None or not interleaved:
+                return stack
+            return torch.stack(stack.chunk(2, 1), 2).flatten(1, 2)
+
+        for name in ("down_bias", "precision", "activation", "limit", "expert_map"):
+            options.setdefault(name, getattr(self, name))
+        options |= {"gate_up_bias": rows(self.gate_up_bias), "interleaved": interleaved}
+        return f4gemm.Experts.from_float(rows(self.gate_up), self.down, **options).to(device)
+
     def check(self, actual, x, ids, weights):
         """In norm, since a last bit of the intermediate can move its quantized value by a step."""
         assert (actual.shape, actual.dtype) == (x.shape, x.dtype)

@@ -1,0 +1,305 @@
+"""Mixture-of-experts models of transformers: converted, and from each format of checkpoint."""
+
+import json
+import re
+
+import pytest
+import torch
+from safetensors.torch import load_file, save_file
+from torch import nn
+from torch.profiler import ProfilerActivity, profile
+
+import f4gemm
+from f4gemm import Activation, ArgumentError, Experts, Linear, load_checkpoint, quantize_model
+from support.experts import BACKENDS, random_routing
+from support.serving import TOKENS, fake_quant, randn
+
+from .test_checkpoints import COMPRESSED, COMPRESSED_INPUT, FP4, FP8, QUARK, QUARK_INPUT, changed
+
+transformers = pytest.importorskip("transformers", "5")
+
+SIZES = {
+    "vocab_size": 40,
+    "hidden_size": 64,
+    "intermediate_size": 96,
+    "num_hidden_layers": 2,
+    "num_attention_heads": 2,
+    "num_key_value_heads": 2,
+    "num_experts_per_tok": 2,
+    "initializer_range": 0.2,
+    "bos_token_id": 1,
+    "eos_token_id": 2,
+}
+KINDS = {
+    "gpt_oss": {"num_local_experts": 4, "swiglu_limit": 1.5},
+    "qwen3_moe": {"num_experts": 4, "moe_intermediate_size": 96},
+    "mixtral": {"num_local_experts": 4},
+    "granitemoe": {"num_local_experts": 4},
+}
+DENSE = ["lm_head", "self_attn"]
+
+
+def build(kind, **changes):
+    """In float32, with experts that MXFP4 holds exactly, so that it is its own reference."""
+    torch.manual_seed(0)
+    config = transformers.AutoConfig.for_model(kind, **SIZES | KINDS.get(kind, {}) | changes)
+    model = transformers.AutoModelForCausalLM.from_config(config).eval().requires_grad_(False)
+    for name, parameter in model.named_parameters():
+        if name.endswith("bias"):
+            parameter.normal_()
+        elif parameter.dim() == 3:
+            matrices = parameter.mT if kind == "gpt_oss" else parameter
+            matrices.copy_(fake_quant(matrices))
+    return model
+
+
+def experts_of(model):
+    return [module for name, module in model.named_modules() if name.endswith(".experts")]
+
+
+def assert_near(result, expected):
+    """W4A16 rounds each GEMM's float32 input to bfloat16."""
+    assert (result.cpu() - expected).norm() < 6e-3 * expected.norm()
+
+
+@pytest.mark.parametrize("backend", BACKENDS, indirect=True)
+@pytest.mark.parametrize(
+    ("kind", "changes"),
+    [
+        ("gpt_oss", {}),
+        ("gpt_oss", {"swiglu_alpha": 0.5, "hidden_size": 96}),
+        ("qwen3_moe", {}),
+        ("qwen3_moe", {"hidden_act": "gelu_pytorch_tanh"}),
+    ],
+)
+def test_converted_experts_match_transformers_own_loop(backend, kind, changes):
+    model = build(kind, **changes)
+    model.set_experts_implementation("eager")
+    theirs = experts_of(model)[0]
+    ours = experts_of(quantize_model(model, precision="w4a16"))[0].to(backend.device)
+    x, (ids, weights) = randn(9, ours.hidden_size).float(), random_routing(9, 4, 2)
+    given = x, ids.long(), weights
+    assert_near(ours(*(each.to(backend.device) for each in given)), theirs(*given))
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_a_model_converts_saves_reloads_and_generates(kind, tmp_path):
+    model = build(kind)
+    exact = model(TOKENS).logits
+    assert_near(quantize_model(model, DENSE, precision="w4a16")(TOKENS).logits, exact)
+    quantize_model(model, precision="w4a8")
+    experts_of(model)[1].precision = "w4a4"
+    assert f4gemm.warmup(model) == 0
+    f4gemm.save_checkpoint(model, tmp_path)
+    loaded = load_checkpoint(tmp_path)
+    assert [layer.precision for layer in experts_of(loaded)] == ["w4a16", "w4a4"]
+    assert torch.equal(loaded(TOKENS).logits, model(TOKENS).logits)
+    generated = (each.generate(TOKENS[:1, 3:], max_new_tokens=2) for each in (loaded, model))
+    assert torch.equal(*generated)
+    held = experts_of(loaded)[1].shuffled_down.zero_()
+    assert torch.equal(load_checkpoint(tmp_path, loaded)(TOKENS).logits, model(TOKENS).logits)
+    assert experts_of(loaded)[1].shuffled_down is held
+
+
+def test_routers_stay_in_floating_point_and_patterns_name_experts():
+    model = build("qwen2_moe", **KINDS["qwen3_moe"], shared_expert_intermediate_size=32)
+    block = model.model.layers[0].mlp
+    block.gate = nn.Sequential(nn.Linear(64, 4))
+    for _ in range(2):
+        quantize_model(model, ["1.mlp.experts"])
+    assert type(block.gate[0]) is type(block.shared_expert_gate) is nn.Linear
+    assert (type(block.experts), type(block.shared_expert.gate_proj)) == (Experts, Linear)
+    assert not isinstance(experts_of(model)[1], Experts)
+
+
+def test_an_activation_is_recognized_by_its_values():
+    model = build("qwen3_moe", activation_situ_beta=3.0)
+
+    def situ(both):
+        gate, up = both[..., ::2], both[..., 1::2]
+        return 3 * (gate / 3).tanh() * gate.sigmoid() * 25 * (up / 25).tanh()
+
+    experts_of(model)[0]._apply_gate = situ
+    first, second = experts_of(quantize_model(model))
+    assert (first.activation, first.interleaved) == (Activation("situ", beta=3.0), True)
+    assert (second.activation, second.interleaved) == (Activation("silu"), False)
+
+
+@pytest.mark.parametrize(
+    ("attributes", "message"),
+    [
+        ({"has_gate": False}, "has no gate"),
+        ({"has_post_expert_norm": True}, "normalizes"),
+        ({"act_fn": nn.GELU()}, "has an activation other than silu, gelu_tanh"),
+        (
+            # Step and Ling clamp after SiLU.
+            {
+                "limit": 7.0,
+                "_apply_gate": lambda x: (
+                    nn.functional.silu(x[:, :2]).clamp(max=7) * x[:, 2:].clamp(-7, 7)
+                ),
+            },
+            "has an activation other",
+        ),
+    ],
+)
+def test_other_kinds_of_experts_are_refused_before_anything_changes(attributes, message):
+    model = build("qwen3_moe")
+    for name, value in attributes.items():
+        setattr(experts_of(model)[1], name, value)
+    with pytest.raises(ArgumentError, match=f"1.mlp.experts is a Qwen3MoeExperts, which {message}"):
+        quantize_model(model)
+    assert not any(isinstance(module, Linear | Experts) for module in model.modules())
+
+
+def test_llama_4_converts_only_without_its_experts():
+    model = build("llama4_text", num_local_experts=2, intermediate_size_mlp=32, head_dim=32)
+    with pytest.raises(ArgumentError, match=r"Llama4TextExperts.*exclude=\['lm_head', 'experts'\]"):
+        quantize_model(model)
+    assert quantize_model(model, ["lm_head", "experts"])(TOKENS).logits.isfinite().all()
+
+
+GPT_OSS = {"quant_method": "mxfp4", "modules_to_not_convert": ["model.layers.*.self_attn"]}
+WEIGHT_ONLY = changed(COMPRESSED, COMPRESSED_INPUT, None)  # vllm#56770 ran this as W4A4
+LAYOUTS = {
+    "gpt-oss": ("gpt_oss", GPT_OSS, None),
+    "quark-fused": ("gpt_oss", changed(QUARK, QUARK_INPUT, None), ["gate_up_proj", "down_proj"]),
+    "quark": (
+        "qwen3_moe",
+        changed(QUARK, QUARK_INPUT, None),
+        ["gate_proj", "up_proj", "down_proj"],
+    ),
+    "compressed-split": ("gpt_oss", WEIGHT_ONLY, ["gate_proj", "up_proj", "down_proj"]),
+    "compressed-numbered": ("mixtral", WEIGHT_ONLY, ["w1", "w3", "w2"]),
+}
+
+
+def write(folder, layout, config=None, change=None, **sizes):
+    """Packs the experts as an exporter would. Returns the float model."""
+    kind, usual, projections = LAYOUTS[layout]
+    model, config = build(kind, **sizes), config or usual
+    tensors = model.state_dict()
+    for key in [key for key in tensors if key.endswith(".gate_up_proj")]:
+        name = key.removesuffix("gate_up_proj")
+        stacks = {part: tensors.pop(name + part) for part in ("gate_up_proj", "down_proj")}
+        stacks = {part: stack.mT if kind == "gpt_oss" else stack for part, stack in stacks.items()}
+        if projections is None:
+            for part, stack in stacks.items():
+                values, tensors[f"{name}{part}_scales"] = f4gemm.quantize(stack)
+                tensors[f"{name}{part}_blocks"] = values.unflatten(2, (-1, 16))
+            continue
+        groups = {"weight": [*stacks.values()]}
+        if kind == "gpt_oss":
+            groups["bias"] = [tensors.pop(f"{name}{part}_bias") for part in stacks]
+        for role, (both, down) in groups.items():
+            halves = (both[:, ::2], both[:, 1::2]) if kind == "gpt_oss" else both.chunk(2, 1)
+            parts = (both, down) if len(projections) == 2 else (*halves, down)
+            for projection, stack in zip(projections, parts, strict=True):
+                for expert, tensor in enumerate(stack):
+                    own = f"{name}{expert}.{projection}.{role}"
+                    if role == "bias":
+                        tensors[own] = tensor.clone()
+                    else:
+                        packed = own + "_packed" * ("format" in config)
+                        tensors[packed], tensors[own + "_scale"] = f4gemm.quantize(tensor)
+    if kind == "mixtral":
+        tensors = {key.replace(".mlp.", ".block_sparse_moe."): t for key, t in tensors.items()}
+    tensors = {k: v for k, v in (tensors | (change or {})).items() if v is not None}
+    save_file(tensors, folder / "model.safetensors", {"format": "pt"})
+    described = model.config.to_diff_dict() | {"quantization_config": config}
+    (folder / "config.json").write_text(json.dumps(described))
+    return model
+
+
+@pytest.mark.parametrize("layout", LAYOUTS)
+def test_each_layout_loads_at_its_declared_precision(tmp_path, layout):
+    floats, loaded = write(tmp_path, layout), load_checkpoint(tmp_path)
+    assert [layer.precision for layer in experts_of(loaded)] == ["w4a16"] * 2
+    assert_near(loaded(TOKENS).logits, floats(TOKENS).logits)
+    converted = quantize_model(floats, DENSE, precision="w4a16")
+    torch.testing.assert_close(loaded.state_dict(), converted.state_dict(), rtol=0, atol=0)
+
+
+def test_transformers_reads_our_gpt_oss_test_file_as_we_do(tmp_path):
+    from transformers.integrations.mxfp4 import convert_moe_packed_tensors
+
+    floats, name = write(tmp_path, "gpt-oss"), "model.layers.0.mlp.experts.gate_up_proj"
+    tensors = load_file(tmp_path / "model.safetensors")
+    theirs = convert_moe_packed_tensors(tensors[f"{name}_blocks"], tensors[f"{name}_scales"])
+    assert torch.equal(theirs.float(), floats.get_parameter(name))
+
+
+@pytest.mark.parametrize("layout", ["quark", "quark-fused"])
+def test_we_save_experts_as_quark_lays_them_out(tmp_path, layout):
+    f4gemm.save_checkpoint(quantize_model(write(tmp_path, layout), DENSE), tmp_path / "ours")
+    files = (load_file(folder / "model.safetensors") for folder in (tmp_path / "ours", tmp_path))
+    torch.testing.assert_close(*files, rtol=0, atol=0)
+    config = json.loads((tmp_path / "ours/config.json").read_text())["quantization_config"]
+    assert sum(bool(re.search(r"mlp\.(gate|router)$", name)) for name in config["exclude"]) == 2
+
+
+FIRST = "model.layers.0.mlp.experts"
+
+
+def test_each_layer_of_experts_has_its_own_precision(tmp_path):
+    fp8 = {"*.0.mlp.experts.*": {"weight": FP4, "input_tensors": FP8}}
+    scale = {f"{FIRST}.3.up_proj.input_scale": torch.ones(1)}
+    write(tmp_path, "quark", changed(QUARK, "layer_quant_config", fp8), scale)
+    assert [layer.precision for layer in experts_of(load_checkpoint(tmp_path))] == ["w4a8", "w4a4"]
+    loaded = load_checkpoint(tmp_path, precision={"layers.1": "w4a16"})
+    assert [layer.precision for layer in experts_of(loaded)] == ["w4a8", "w4a16"]
+
+
+def test_a_packed_draft_layer_that_the_model_ignores(tmp_path):
+    model = write(tmp_path, "quark", change={"mtp.0.proj.weight_scale": torch.ones(1)})
+    model._keys_to_ignore_on_load_unexpected = [r"^mtp\."]
+    assert isinstance(experts_of(load_checkpoint(tmp_path, model))[0], Experts)
+
+
+@pytest.mark.parametrize(
+    ("layout", "options", "message"),
+    [
+        ("quark", {"change": {f"{FIRST}.3.up_proj.weight": None}}, "needs .*3.up_proj.weight"),
+        ("quark", {"change": {f"{FIRST}.4.up_proj.weight": torch.ones(1)}}, "no use for 1"),
+        ("quark-fused", {"change": {f"{FIRST}.1.down_proj.bias": None}}, "needs .*down_proj.bias"),
+        (
+            "gpt-oss",
+            {"change": {f"{FIRST}.down_proj_scales": torch.ones(4, 64, 2).byte()}},
+            r"takes U8 \[4, 64, 3\]",
+        ),
+        (
+            "quark",
+            {"config": changed(QUARK, "layer_quant_config", {"*.down_proj": {"weight": FP4}})},
+            "declare different activations",
+        ),
+    ],
+)
+def test_experts_that_do_not_fit_leave_the_model_as_it_was(tmp_path, layout, options, message):
+    model = write(tmp_path, layout, **options)
+    with pytest.raises(ArgumentError, match=message):
+        load_checkpoint(tmp_path, model)
+    assert not any(isinstance(module, Experts) for module in model.modules())
+
+
+def test_a_shard_is_not_saved_as_if_it_were_the_model(tmp_path):
+    with pytest.raises(ArgumentError, match="0 has an expert_map"):
+        f4gemm.save_checkpoint(nn.Sequential(Experts(4, 32, 32).expert_shard(0, 2)), tmp_path)
+
+
+def peak_bytes(call):
+    """The most that torch's allocator held at once, beyond what it held before."""
+    with profile(activities=[ProfilerActivity.CPU], profile_memory=True) as profiler:
+        call()
+    events = [e for e in profiler.profiler.kineto_results.events() if e.name() == "[memory]"]
+    events.sort(key=lambda event: event.start_ns())
+    return int(torch.tensor([event.nbytes() for event in events]).cumsum(0).max())
+
+
+@pytest.mark.parametrize("layout", ["gpt-oss", "quark"])
+def test_loading_holds_at_most_one_layer_beyond_the_model(tmp_path, layout):
+    sizes = {"hidden_size": 256, "intermediate_size": 256, "moe_intermediate_size": 256}
+    model = write(tmp_path, layout, **sizes, num_hidden_layers=3)
+    file = (tmp_path / "model.safetensors").stat().st_size  # the profiler counts its mapping
+    peak = peak_bytes(lambda: load_checkpoint(tmp_path, model)) - file
+    layer = sum(buffer.nbytes for buffer in experts_of(model)[0].buffers())
+    assert 3 * layer <= peak <= 4 * layer
