@@ -89,6 +89,20 @@ def test_a_wrong_variant_fails_the_run_even_if_it_is_the_slower(writes, monkeypa
     assert (ran.status, ran.json["results"][0]["wrong"]) == (1, ["humming_a16"])
 
 
+def test_hummings_default_is_timed_where_it_is_neither_all_on_nor_all_off(writes, monkeypatch):
+    seen, forward = set(), HummingLayer.forward
+
+    def noting(layer, inputs, tuning_config, use_pdl):
+        seen.add((layer.us, json.loads(tuning_config)[0][2]["use_pdl"], use_pdl))
+        return forward(layer, inputs, '[[2, 8, {"tile": 8, "use_pdl": true}]]', True)
+
+    monkeypatch.setattr(HummingLayer, "forward", noting)
+    sys.modules["humming"].get_heuristics_config = lambda _: [[0, 8, {"use_pdl": True}]]
+    assert f4gemm(f"bench {SHAPE}").status == 0
+    assert {us for us, gemm, quantizer in seen if gemm and not quantizer} == {8}  # fp8 only
+    assert len(seen) == 5
+
+
 def test_precisions_share_the_peers_and_w4a16_meets_no_fp8(writes, tmp_path):
     pytest.importorskip("matplotlib")
     files = "--save", tmp_path / "r.json", "--plot", tmp_path / "r.svg"
