@@ -21,7 +21,7 @@ def command(
     precision: Annotated[options.Repeated, options.precision("Repeatable. Default: all.")] = None,
     full: Annotated[
         bool,
-        typer.Option("--full", help="On the emulator, test every kernel and not a sample."),
+        typer.Option("--full", help="Test every kernel, also where that takes minutes."),
     ] = False,
     as_json: options.Json = False,
 ) -> None:
@@ -66,7 +66,9 @@ def _results(
         yield Result("backend", False, str(error))
         return
     yield Result("backend", True, f"{target.backend}: {target.description}")
-    for name, check in self_test.checks(target, full or target.backend != "emulator", precisions):
+    # Testing every kernel takes minutes where each must be compiled or emulated.
+    quick = target.backend != "emulator" and bool(target.gpu and target.gpu.emulated)
+    for name, check in self_test.checks(target, full or quick, precisions):
         try:
             with target.entered():
                 result = Result(name, True, check())

@@ -271,6 +271,21 @@ def test_doctor_catches_weights_that_vanish_at_an_extreme_scale(
     assert "FAIL  extreme scales, w4a16" in ran.out
 
 
+@pytest.mark.parametrize(
+    ("backend", "arch", "every"), [("hip", "gfx950", True), ("cuda", "sm90", False)]
+)
+def test_doctor_samples_kernels_that_must_be_compiled(monkeypatch, backend, arch, every):
+    from f4gemm.tools import self_test, targets
+
+    asked, target = [], targets.Target(backend, torch.device("cuda", 0), "test")
+    monkeypatch.setattr(targets, "choose_target", lambda _: target)
+    monkeypatch.setattr(targets, "architecture", lambda _: arch)
+    monkeypatch.setattr(targets, "driver_for", lambda _: None)
+    monkeypatch.setattr(self_test, "checks", lambda _, every, precisions: asked.append(every) or ())
+    assert (f4gemm("doctor").status, f4gemm("doctor --full").status) == (0, 0)
+    assert asked == [every, True]
+
+
 def test_doctor_reports_an_absent_gpu(no_gpu):
     ran = f4gemm("doctor --backend hip")
     assert ran.status == 1
