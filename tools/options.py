@@ -8,6 +8,7 @@ import typer
 from f4gemm.gpus import GPUS, gpu_titles
 from f4gemm.launcher.settings import BACKENDS
 from f4gemm.plan.config import Op
+from f4gemm.plan.experts import MAX_EXPERTS, MAX_TOP_K
 from f4gemm.quant.constants import PRECISIONS
 
 
@@ -38,6 +39,10 @@ def precision(about: str) -> Any:
 M_OPTION = typer.Option("-m", min=1, help="Rows of A: tokens.")
 N_OPTION = typer.Option("-n", min=1, help="Rows of B: output features.")
 K_OPTION = typer.Option("-k", min=1, help="Columns of both: input features, a multiple of 32.")
+EXPERTS_OPTION = typer.Option(
+    min=1, max=MAX_EXPERTS, help="Experts in the layer. N is its intermediate size, K the hidden."
+)
+TOP_K_OPTION = typer.Option(min=1, max=MAX_TOP_K, help="Experts for each token.")
 
 COLD_MIB = 3072  # rotating over only six times L2 still flatters some kernels by 7%
 

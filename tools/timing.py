@@ -28,8 +28,8 @@ class Captured(NamedTuple):
     call: object  # keeps alive the tensors that the graph reads
 
 
-def copy_count(weight_bytes: int, cold_bytes: int, most: int = 4096) -> int:
-    return min(most, max(2, ceil_div(cold_bytes, weight_bytes)))
+def copy_count(weight_bytes: int, cold_bytes: int, most: int = 4096, least: int = 2) -> int:
+    return min(most, max(least, ceil_div(cold_bytes, weight_bytes)))
 
 
 def copies_of(tensor: torch.Tensor, count: int) -> tuple[torch.Tensor, ...]:

@@ -4,8 +4,11 @@ import copy
 import importlib.machinery
 import itertools
 import json
+import os
+import subprocess
 import sys
 import types
+from pathlib import Path
 
 import pytest
 import torch
@@ -66,7 +69,7 @@ def writes(monkeypatch, emulated):
 
     monkeypatch.setattr(timing, "capture", capture)
     monkeypatch.setattr(timing, "replay_us", replay_us)
-    monkeypatch.setattr(timing, "copy_count", lambda *_: 2)
+    monkeypatch.setattr(timing, "copy_count", lambda *_, **__: 2)
     monkeypatch.setattr(host, "burst_us", lambda burst, _: [5.0] * len(burst))
     monkeypatch.setattr(command, "_gpu", lambda: (torch.device("cpu"), "Test card"))
     return wrote
@@ -165,3 +168,22 @@ def test_on_a_hopper_gpu():
     ran = f4gemm("bench -m 16 -n 2048 -k 1024 --cold-mib 64 --json")
     assert ran.status == 0
     assert {"f4gemm", "serial", "bf16", "floor"} <= ran.json["results"][0]["us"].keys()
+
+
+def test_a_peer_that_raises_is_reported_and_the_rest_are_timed(writes, monkeypatch, tmp_path):
+    monkeypatch.setattr(HummingLayer, "transform", lambda _: 1 / 0)
+    ran = f4gemm(f"bench {SHAPE} -m 4 --peer bf16 --peer humming_a8 --save", tmp_path / "r.json")
+    results = json.loads((tmp_path / "r.json").read_text())["results"]
+    assert ran.status == 1 and "humming_a8 failed: ZeroDivisionError" in ran.err
+    assert [list(result["us"]) for result in results] == [["f4gemm", "bf16"]] * 2
+
+
+def test_the_peers_expert_layers_are_right():
+    pytest.importorskip("triton")
+    script = Path(__file__).with_name("interpreted_peers.py")
+    environment = os.environ | {"TRITON_INTERPRET": "1"}
+    ran = subprocess.run(
+        [sys.executable, script], env=environment, stdout=subprocess.PIPE, check=True
+    )
+    errors = json.loads(ran.stdout)  # larger than on a GPU: the interpreter truncates to bf16
+    assert len(errors) == 13 and all(error < 2e-2 for error in errors.values()), errors

@@ -2,6 +2,8 @@
 
 import dataclasses
 import importlib.util
+import itertools
+from collections.abc import Iterator
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
@@ -15,8 +17,8 @@ from f4gemm.quant.constants import Precision
 from f4gemm.tools import options, output
 from f4gemm.tools.bench import report
 from f4gemm.tools.bench.report import Result
-from f4gemm.tools.bench.shapes import SETS, Shape
-from f4gemm.tools.options import K_OPTION, M_OPTION, N_OPTION, Json
+from f4gemm.tools.bench.shapes import LAYERS, PEERS, ROUTINGS, SETS, TOKENS, Row, Shape
+from f4gemm.tools.options import EXPERTS_OPTION, K_OPTION, N_OPTION, TOP_K_OPTION, Json
 
 if TYPE_CHECKING:
     import torch
@@ -24,6 +26,8 @@ if TYPE_CHECKING:
     from f4gemm.tools.bench.measure import Method
 
 _DEFAULT_SETS = ("task", "decode", "prefill")
+_GEMM: tuple[Precision, ...] = ("w4a4",)
+_LAYER: tuple[Precision, ...] = ("w4a16", "w4a8")
 _PLOT_FORMATS = (".png", ".svg", ".pdf")
 
 
@@ -32,15 +36,28 @@ def command(
         list[str] | None,
         typer.Argument(
             metavar="[SET]...",
-            help=f"Any of {', '.join(SETS)}, or all. Default: {', '.join(_DEFAULT_SETS)}.",
+            help=f"GEMMs: {', '.join(SETS)}, or all. Expert layers: {', '.join(LAYERS)}, or"
+            f" experts for all of them. Default: {', '.join(_DEFAULT_SETS)}.",
         ),
     ] = None,
-    m: Annotated[int | None, M_OPTION] = None,
+    m: Annotated[
+        list[int] | None,
+        typer.Option("-m", min=1, help=f"Tokens; repeatable. Default for expert layers: {TOKENS}."),
+    ] = None,
     n: Annotated[int | None, N_OPTION] = None,
     k: Annotated[int | None, K_OPTION] = None,
+    experts: Annotated[int | None, EXPERTS_OPTION] = None,
+    top_k: Annotated[int | None, TOP_K_OPTION] = None,
+    routing: Annotated[
+        options.Repeated, options.one_of(ROUTINGS, "Of tokens to experts. Default: both.")
+    ] = None,
+    peer: Annotated[
+        options.Repeated,
+        options.one_of((*PEERS, "none"), "Repeatable. Default: all that are installed."),
+    ] = None,
     precision: Annotated[
         options.Repeated,
-        options.precision("Repeatable; all share the peers' times. Default: w4a4."),
+        options.precision("Repeatable. Default: w4a4 for GEMMs, w4a16 and w4a8 for experts."),
     ] = None,
     back_to_back: Annotated[
         bool, typer.Option("--back-to-back", help="Let no kernel write A between the calls.")
@@ -58,37 +75,46 @@ def command(
     plot: Annotated[Path | None, typer.Option(help="Write a plot: .png, .svg or .pdf.")] = None,
     json: Json = False,
 ) -> None:
-    """Time f4gemm with cold weights, beside bf16 and Humming if installed. Checks each result.
+    """Time f4gemm with cold weights, beside the installed peers. Checks each result.
 
-    A kernel writes A before each call, as in a model. Give named sets, one shape with -m -n -k,
-    --host-time, or any of these together.
+    A kernel writes A before each call, as in a model. Give named sets, a shape with -m -n -k
+    (and --experts --top-k for an expert layer), --host-time, or any of these together.
     """
-    shapes = _shapes(sets or [], m, n, k)
-    if not shapes and not host_time:
-        shapes = _shapes(list(_DEFAULT_SETS), m, n, k)
-    if not shapes and (tuned or back_to_back or plot):
-        raise ArgumentError("--tuned, --back-to-back and --plot need a set or a shape")
+    rows = _rows(sets or [], m or [], (n, k, experts, top_k), routing or [])
+    if not rows and not host_time:
+        rows = _rows(list(_DEFAULT_SETS), [], (None,) * 4, [])
+    if not rows and (tuned or back_to_back or plot or peer):
+        raise ArgumentError("--tuned, --back-to-back, --peer and --plot need a set or a shape")
+    peers = peer or []
+    _check_peers(peers, rows, plot)
     _check_outputs(save, plot)
     import torch
 
     from f4gemm.tools.bench.host import changing_m_us
     from f4gemm.tools.bench.measure import Method
-    from f4gemm.tools.bench.peers import installed_peers
 
     device, card = _gpu()
-    precisions: list[Precision] = list(dict.fromkeys(precision or ["w4a4"]))
-    method = Method(device, precisions, installed_peers(), cold_mib << 20, tuned, not back_to_back)
-    host_us = {each: changing_m_us(device, each) for each in precisions if host_time}
-    results = _run(shapes, method)
-    document = {
+    precisions: list[Precision] = list(dict.fromkeys(precision or []))
+    method = Method(device, precisions, peers, cold_mib << 20, tuned, not back_to_back)
+    host_us = {each: changing_m_us(device, each) for each in precisions or _GEMM if host_time}
+    results: list[Result] = []
+    document: dict[str, object] = {
         "card": card,
         "torch": torch.__version__,
         "method": "back to back" if back_to_back else "chained",
         "cold_mib": cold_mib,
-        "summary": report.summary(results),
-        "results": [dataclasses.asdict(result) for result in results],
+        "summary": {},
+        "results": [],
         "host_time": host_us,
     }
+    # After each row, so that a run which is cut short still leaves its times.
+    for measured in _run(rows, method) if rows else [[]]:
+        results += measured
+        document["summary"] = report.summary(results)
+        document["results"] = [dataclasses.asdict(result) for result in results]
+        if save:
+            with replacing(save) as file:
+                file.write(output.json_text(document).encode())
     if json:
         output.print_json(document)
     else:
@@ -97,9 +123,6 @@ def command(
             report.print_results(results)
         if host_us:
             report.print_host_times(host_us)
-    if save:
-        with replacing(save) as file:
-            file.write(output.json_text(document).encode())
     if plot:
         with replacing(plot) as file:
             file.write(report.plot(results, card, plot.suffix[1:].lower()))
@@ -107,27 +130,60 @@ def command(
         for name in result.wrong:
             place = f"{result.shape}, {result.precision}"
             output.note(f"error: {name} is off by {result.error[name]:.2e} at {place}")
-    if any(result.wrong for result in results):
+    if any(result.wrong or result.failed for result in results):
         raise typer.Exit(1)
 
 
-def _shapes(
-    sets: list[str], m: int | None, n: int | None, k: int | None
-) -> list[tuple[str, Shape]]:
-    if unknown := [name for name in sets if name not in (*SETS, "all")]:
-        raise ArgumentError(f"there is no set {unknown[0]!r}; pass {', '.join(SETS)} or all")
-    if (m, n, k) == (None, None, None):
-        given = []
-    elif m is None or n is None or k is None:
-        raise ArgumentError("a shape needs all of -m, -n and -k")
-    elif n % 16 or k % 32 or m > MAX_M or n > MAX_N or k > MAX_K:
-        raise ArgumentError(
-            f"the shape is {m, n, k}; pass N in 16s and K in 32s, up to {MAX_M, MAX_N, MAX_K}"
-        )
-    else:
-        given = [("given", (m, n, k))]
+def _rows(
+    sets: list[str], tokens: list[int], sizes: tuple[int | None, ...], routings: list[str]
+) -> list[Row]:
+    """`sizes` are the caller's N, K, experts and top-k."""
+    known = *SETS, "all", *LAYERS, "experts"
+    if unknown := [name for name in sets if name not in known]:
+        raise ArgumentError(f"there is no set {unknown[0]!r}; pass one of {', '.join(known)}")
+    given = tuple(size for size in sizes if size is not None)
+    layers: list[Shape] = [LAYERS[name] for name in LAYERS if name in sets or "experts" in sets]
     names = [name for name in SETS if name in sets or "all" in sets]
-    return [(name, shape) for name in names for shape in SETS[name]] + given
+    rows = [Row(name, shape) for name in names for shape in SETS[name]]
+    if sizes[2:] != (None, None):
+        if len(given) < len(sizes):
+            raise ArgumentError("an expert layer needs all of -n, -k, --experts and --top-k")
+        _check_sizes(*given)
+        layers.append(given)
+    elif given or (tokens and not layers):
+        if len(given) < 2 or not tokens:
+            raise ArgumentError("a shape needs all of -m, -n and -k")
+        _check_sizes(*given)
+        rows += [Row("given", (m, *given)) for m in tokens]
+    if routings and not layers:
+        raise ArgumentError("--routing needs an expert layer")
+    if max(tokens, default=0) > MAX_M:
+        raise ArgumentError(f"-m is {max(tokens)}; pass up to {MAX_M}")
+    for layer, m, routing in itertools.product(layers, tokens or TOKENS, routings or ROUTINGS):
+        if routings or m > 1 or routing == "uniform":  # one token cannot be skewed
+            rows.append(Row(f"{routing} {m}", (m, *layer), routing == "skewed"))
+    return list(dict.fromkeys(rows))
+
+
+def _check_sizes(n: int, k: int, experts: int = 0, top_k: int = 0) -> None:
+    if n % 16 or k % 32 or n > MAX_N or k > MAX_K:
+        raise ArgumentError(f"N and K are {n, k}; pass N in 16s and K in 32s, up to {MAX_N, MAX_K}")
+    if experts and n % 32:
+        raise ArgumentError(f"-n is {n}; pass an intermediate size in 32s")
+    if top_k > experts:
+        raise ArgumentError(f"--top-k is {top_k}, which is more than the {experts} experts")
+
+
+def _check_peers(peers: list[str], rows: list[Row], plot: Path | None) -> None:
+    if "none" in peers and set(peers) != {"none"}:
+        raise ArgumentError("--peer none cannot go with other peers")
+    if plot and peers and "bf16" not in peers:
+        raise ArgumentError("--plot shows speeds relative to bf16; add --peer bf16")
+    if "triton_kernels" in peers and all(len(row.shape) == 3 for row in rows):
+        raise ArgumentError("triton_kernels is a peer only for expert layers")
+    for name in set(peers) - {"none", "bf16"}:
+        if importlib.util.find_spec(package := "humming" if "humming" in name else name) is None:
+            raise MissingDependencyError(f"--peer {name} needs {package}, which is not installed")
 
 
 def _check_outputs(save: Path | None, plot: Path | None) -> None:
@@ -155,21 +211,26 @@ def _gpu() -> tuple["torch.device", str]:
     return torch.device("cuda", torch.cuda.current_device()), torch.cuda.get_device_name()
 
 
-def _run(shapes: list[tuple[str, Shape]], method: "Method") -> list[Result]:
+def _run(rows: list[Row], method: "Method") -> Iterator[list[Result]]:
     import torch
 
-    from f4gemm.tools.bench.measure import compile_ahead, measure
+    from f4gemm.tools.bench.measure import measure
+    from f4gemm.tools.bench.rows import gemms, layer
 
-    results, doing = [], "compiling"
+    numbers, doing = itertools.count(1), "the first row"
     try:
-        output.note(doing)
-        compile_ahead([shape for _, shape in shapes], method)
-        for number, (group, shape) in enumerate(shapes, start=1):
-            torch.cuda.empty_cache()  # each graph leaves a pool of its own behind
-            output.note(doing := f"[{number}/{len(shapes)}] {group} {shape}")
-            for result in measure(group, shape, method):
-                output.note(f"  {result}")  # a run that is cut short still leaves its times
-                results.append(result)
+        # GEMMs come first, and then each layer's rows.
+        for sizes, alike in itertools.groupby(rows, lambda row: row.shape[3:] and row.shape[1:]):
+            own = method._replace(precisions=method.precisions or (_LAYER if sizes else _GEMM))
+            for (group, shape, _), work, rivals in (layer if sizes else gemms)(list(alike), own):
+                output.note(doing := f"[{next(numbers)}/{len(rows)}] {group} {shape}")
+                results = measure(group, work, rivals, own)
+                del work, rivals  # before the next are made
+                torch.cuda.empty_cache()  # each graph leaves a pool of its own behind
+                for result in results:
+                    output.note(f"  {result}")
+                for name, cause in results[0].failed.items():
+                    output.note(f"  error: {name} failed: {cause}")
+                yield results
     except torch.OutOfMemoryError as error:
-        raise LaunchError(f"the GPU ran out of memory at {doing}; lower --cold-mib") from error
-    return results
+        raise LaunchError(f"the GPU ran out of memory near {doing}; lower --cold-mib") from error

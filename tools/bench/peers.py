@@ -5,7 +5,7 @@ import importlib.util
 import json
 from collections.abc import Callable
 from functools import partial
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -17,21 +17,24 @@ from f4gemm.quant.constants import PRECISIONS, Precision
 from f4gemm.quant.format import dequantize
 from f4gemm.tools.timing import Weights, copies_of, copy_count
 
+FP8: dict[str, Any] = {"dtype": "float8e4m3"}  # Humming's activations
+
 
 class Contender(NamedTuple):
     """`call(i)` multiplies by the i-th of `copies` copies of the weights."""
 
     call: Callable[[int], Tensor | None]
     copies: int
+    setting: str = ""
 
 
 class Peer(NamedTuple):
-    """`prepare` takes activations, unshuffled codes and scales, and the bytes to rotate over.
+    """`prepare` gives each way of running the peer. The fastest counts.
 
-    It gives each way of running the peer. The fastest counts.
+    For a GEMM it takes activations, unshuffled codes and scales, and the bytes to rotate over.
     """
 
-    prepare: Callable[[Tensor, Tensor, Tensor, int], list[Contender]]
+    prepare: Callable[..., Any]
     tolerance: float  # relative error against float64 on the activations as given
     precisions: tuple[Precision, ...] = PRECISIONS  # ours that it is at least as accurate as
     compiles: bool = False
@@ -40,7 +43,7 @@ class Peer(NamedTuple):
 def installed_peers() -> dict[str, Peer]:
     peers = {"bf16": Peer(_bf16, 1e-2)}
     if importlib.util.find_spec("humming") and not torch.version.hip:
-        fp8 = partial(_humming, {"dtype": "float8e4m3"})
+        fp8 = partial(_humming, FP8)
         peers["humming_a16"] = Peer(partial(_humming, None), 1e-2, compiles=True)
         peers["humming_a8"] = Peer(fp8, 5e-2, ("w4a4", "w4a8"), compiles=True)
     return peers
@@ -58,6 +61,36 @@ def read_floor(plan: Callable[[int, int], Plan], driver: Driver, weights: Weight
     return Contender(call, len(weights))
 
 
+def humming_layers(
+    activations: dict[str, Any] | None, codes: Tensor, scales: Tensor, count: int
+) -> list[Any]:
+    """Copies of a weight, or of a stack of experts."""
+    from humming.layer import HummingLayer
+
+    *experts, n, row_bytes = codes.shape
+    with codes.device:
+        layer = HummingLayer(
+            shape_n=n,
+            shape_k=2 * row_bytes,
+            weight_config={"quant_method": "mxfp4"},
+            input_config=copy.copy(activations),  # it adds keys
+            torch_dtype=torch.bfloat16,
+            pad_n_to_multiple=256 if experts or n % 128 else 1,
+            pad_k_to_multiple=128 if experts else 1,
+            num_experts=experts[0] if experts else None,
+        )
+    layer.load_from_tensors({"weight": codes, "weight_scale": scales})
+    layer.transform()
+    layers = []
+    for weight, weight_scale in zip(
+        copies_of(layer.weight.data, count), copies_of(layer.weight_scale.data, count), strict=True
+    ):
+        twin = copy.copy(layer)  # shares all but the two tensors
+        twin._parameters = layer._parameters | {"weight": weight, "weight_scale": weight_scale}
+        layers.append(twin)
+    return layers
+
+
 def _bf16(a: Tensor, codes: Tensor, scales: Tensor, cold_bytes: int) -> list[Contender]:
     weight = dequantize(codes, scales, torch.bfloat16)
     weights = copies_of(weight, copy_count(weight.nbytes, cold_bytes))
@@ -67,31 +100,13 @@ def _bf16(a: Tensor, codes: Tensor, scales: Tensor, cold_bytes: int) -> list[Con
 def _humming(
     activations: dict[str, str] | None, a: Tensor, codes: Tensor, scales: Tensor, cold_bytes: int
 ) -> list[Contender]:
-    from humming.layer import HummingLayer
     from humming.tune import get_heuristics_config
 
-    (m, k), n = a.shape, codes.shape[0]
-    layer = HummingLayer(
-        shape_n=n,
-        shape_k=k,
-        weight_config={"quant_method": "mxfp4"},
-        input_config=activations,
-        torch_dtype=torch.bfloat16,
-        pad_n_to_multiple=256 if n % 128 else 1,
-    ).to(a.device)
-    layer.load_from_tensors({"weight": codes, "weight_scale": scales})
-    layer.transform()
-    # Its own choice for this M. Left to itself, it would compile its choice for every M.
-    choices = get_heuristics_config(layer.humming_config)
-    low, high, config = next(choice for choice in choices if choice[0] < m <= choice[1])
     count = copy_count(codes.nbytes + scales.nbytes, cold_bytes)
-    layers = []
-    for weight, weight_scale in zip(
-        copies_of(layer.weight.data, count), copies_of(layer.weight_scale.data, count), strict=True
-    ):
-        twin = copy.copy(layer)  # shares all but the two tensors
-        twin._parameters = layer._parameters | {"weight": weight, "weight_scale": weight_scale}
-        layers.append(twin)
+    layers = humming_layers(activations, codes, scales, count)
+    # Its own choice for this M. Left to itself, it would compile its choice for every M.
+    choices = get_heuristics_config(layers[0].humming_config)
+    low, high, config = next(choice for choice in choices if choice[0] < len(a) <= choice[1])
 
     def contender(gemm: bool, quantizer: bool) -> Contender:
         """Dependent launch has two switches: the GEMM's, and that of the kernel that makes fp8."""

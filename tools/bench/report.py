@@ -4,7 +4,7 @@ import io
 import math
 import statistics
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from f4gemm.plan.config import Config
 from f4gemm.quant.constants import Precision
@@ -28,6 +28,8 @@ class Result:
     error: dict[str, float]
     wrong: list[str]
     precision: Precision = "w4a4"
+    settings: dict[str, float] = field(default_factory=dict)  # each way of running a peer
+    failed: dict[str, str] = field(default_factory=dict)  # peers that raised an error
 
     def __str__(self) -> str:
         times = ", ".join(f"{name} {us:.2f}" for name, us in self.us.items())
@@ -41,16 +43,22 @@ class Result:
 
     @property
     def peer_us(self) -> float:
-        return min(us for name, us in self.us.items() if name not in _NOT_PEERS)
+        """NaN with no peer."""
+        return min((us for name, us in self.us.items() if name not in _NOT_PEERS), default=math.nan)
 
 
-# A ratio, and the contender that it needs. Above 1, f4gemm is ahead.
-_RATIOS: dict[str, tuple[str, Callable[[Result], float]]] = {
-    "vs_peer": ("f4gemm", lambda r: r.peer_us / r.us["f4gemm"]),
-    "serial_vs_peer": ("serial", lambda r: r.peer_us / r.us["serial"]),
-    "vs_bf16": ("bf16", lambda r: r.us["bf16"] / r.us["f4gemm"]),
-    "vs_tuned": ("tuned", lambda r: r.us["tuned"] / r.us["f4gemm"]),
-    "host_vs_bf16": ("f4gemm", lambda r: r.host_us["bf16"] / r.host_us["f4gemm"]),
+def _ratio(times: Mapping[str, float], name: str) -> float:
+    return times.get(name, math.nan) / times["f4gemm"]
+
+
+# Above 1, f4gemm is ahead. NaN if a contender is missing.
+_RATIOS: dict[str, Callable[[Result], float]] = {
+    "vs_peer": lambda r: r.peer_us / r.us["f4gemm"],
+    "serial_vs_peer": lambda r: r.peer_us / r.us.get("serial", math.nan),
+    "vs_bf16": lambda r: _ratio(r.us, "bf16"),
+    "vs_tuned": lambda r: _ratio(r.us, "tuned"),
+    "vs_floor": lambda r: _ratio(r.us, "floor"),
+    "host_vs_bf16": lambda r: _ratio(r.host_us, "bf16"),
 }
 
 
@@ -59,32 +67,40 @@ def summary(results: Sequence[Result]) -> dict[str, dict[str, float]]:
     return {
         group: {
             name: statistics.geometric_mean(map(ratio, members))
-            for name, (needed, ratio) in _RATIOS.items()
-            if all(needed in result.us for result in members)
+            for name, ratio in _RATIOS.items()
+            if not any(math.isnan(ratio(result)) for result in members)
         }
         for group, members in _by_group(results).items()
     }
 
 
 def print_results(results: Sequence[Result]) -> None:
-    names = list(dict.fromkeys(name for result in results for name in result.us))
-    output.print_table(
-        ("set", "M", "N", "K", "kernel", "splits", *names, "vs peer", "host", "bf16 host", "error"),
-        (
-            (
-                *(r.label, *r.shape, *r.config, *map(r.us.get, names)),
-                *(r.peer_us / r.us["f4gemm"], *r.host_us.values(), r.error["f4gemm"]),
-            )
-            for members in _by_group(results).values()
-            for r in members
-        ),
-    )
+    ordered = [result for members in _by_group(results).values() for result in members]
+    for size in dict.fromkeys(len(result.shape) for result in ordered):
+        _print_rows([result for result in ordered if len(result.shape) == size])
     output.say("\nTimes in µs. Geometric means; above 1, f4gemm is ahead:")
     means = summary(results)
     ratios = [name for name in _RATIOS if any(name in row for row in means.values())]
     output.print_table(
         ("set", *(name.replace("_", " ") for name in ratios)),
         ((label, *map(row.get, ratios)) for label, row in means.items()),
+    )
+
+
+def _print_rows(results: Sequence[Result]) -> None:
+    names = list(dict.fromkeys(name for result in results for name in result.us))
+    sizes = ("M", "N", "K", "experts", "top-k")[: len(results[0].shape)]
+    hosts = ("host", "bf16 host")[: len(results[0].host_us)]
+    output.print_table(
+        ("set", *sizes, "kernel", "splits", *names, "vs peer", *hosts, "error"),
+        (
+            (
+                *(r.label, *r.shape, *r.config, *map(r.us.get, names)),
+                None if math.isnan(r.peer_us) else r.peer_us / r.us["f4gemm"],
+                *(*r.host_us.values(), r.error["f4gemm"]),
+            )
+            for r in results
+        ),
     )
 
 
@@ -115,13 +131,15 @@ def plot(results: Sequence[Result], card: str, image_format: str) -> bytes:
             labels.append(f"{result.label}  {', '.join(map(str, result.shape))}")
 
     def speed(name: str) -> list[float]:
-        return [r.us["bf16"] / r.us.get(name, math.nan) for members in groups for r in members]
+        times = [result.us for members in groups for result in members]
+        return [us.get("bf16", math.nan) / us.get(name, math.nan) for us in times]
 
     axes.barh(places, speed("f4gemm"), color="#8fbce6", label="f4gemm")
     marks = {
         "serial": ("|", "#1b4f80", "f4gemm, no dependent launch"),
         "humming_a16": ("s", "#d9822b", "Humming A16"),
         "humming_a8": ("o", "#b5332e", "Humming A8"),
+        "triton_kernels": ("^", "#4c8c4a", "triton_kernels"),
     }
     for name, (marker, colour, label) in marks.items():
         if any(name in result.us for result in results):
@@ -129,7 +147,7 @@ def plot(results: Sequence[Result], card: str, image_format: str) -> bytes:
     axes.axvline(1, color="black", linewidth=0.8)
     axes.set_yticks(places, labels, fontsize=8)
     axes.set_ylim(places[-1] + 1, -1)
-    axes.set_xlabel("speed relative to bf16 F.linear (cold weights)")
+    axes.set_xlabel("speed relative to torch in bf16 (cold weights)")
     axes.set_title(f"f4gemm on {card}, by M, N, K", parse_math=False)
     figure.legend(loc="outside lower center", ncols=4, fontsize=8, frameon=False)
     image = io.BytesIO()

@@ -1,0 +1,162 @@
+"""What a benchmark's row computes: its tensors, f4gemm's call on them, and the right result."""
+
+import math
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Sequence
+from functools import cache, partial
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from f4gemm.launcher.experts import calls, ops
+from f4gemm.launcher.experts.validate import ExpertsTensors, StackOptions
+from f4gemm.launcher.select import Planned
+from f4gemm.quant.constants import Precision
+from f4gemm.quant.format import dequantize
+from f4gemm.tools import timing
+from f4gemm.tools.bench import host
+from f4gemm.tools.bench.shapes import Shape
+from f4gemm.tools.expert_operands import Layer, Routing, random_routings
+from f4gemm.tools.operands import random_inputs, random_matrix
+
+_LONG_CALL_FLOPS = 1e11  # calls this large fill a graph with fewer of them
+_LONG_CALL_BYTES = 1 << 27
+_FEW_CALLS = 8
+_SMALL_OUTPUT = 4096  # the error of fewer values than this scatters, up to bf16's 2^-8
+_CHECKED_TOKENS = 8
+
+
+class Workload(ABC):
+    """Each of `turns` turns reads other weights than the turns around it."""
+
+    shape: Shape
+    a: Tensor
+    turns: int
+    min_calls: int
+
+    @abstractmethod
+    def public_call(self, precision: Precision, turn: int) -> Callable[[], Tensor]: ...
+
+    @abstractmethod
+    def preview(self, precision: Precision) -> Planned[Any] | None:
+        """What `public_call` launches."""
+
+    @abstractmethod
+    def buffers(self, turn: int) -> dict[str, Tensor]:
+        """A Plan's inputs, by name."""
+
+    @abstractmethod
+    def error(self, result: Tensor, precision: Precision, turn: int) -> float:
+        """Relative, against float64."""
+
+    @abstractmethod
+    def tolerance(self, precision: Precision) -> float: ...
+
+    @abstractmethod
+    def weights_read(self) -> timing.Weights:
+        """Copies of as many bytes as a call must read."""
+
+    def host_calls(self, precision: Precision) -> dict[str, host.Call]:
+        return {"f4gemm": self.public_call(precision, 0)}
+
+
+class Gemm(Workload):
+    def __init__(self, shape: Shape, device: torch.device, cold_bytes: int) -> None:
+        m, n, k = self.shape = shape
+        self.inputs = random_inputs(m, n, k, device)
+        self._weights = timing.cold_weights(self.inputs, cold_bytes)
+        self._exact = cache(self.inputs.product)
+        self.a, self.turns = self.inputs.a, len(self._weights)
+        self.min_calls = _FEW_CALLS if 2 * m * n * k > _LONG_CALL_FLOPS else timing.MIN_CALLS
+
+    def public_call(self, precision: Precision, turn: int) -> Callable[[], Tensor]:
+        return host.public_call(self.a, *self._weights[turn], precision)
+
+    def preview(self, precision: Precision) -> Planned[Any] | None:
+        return host.public_plan(self.a, *self._weights[0], precision)
+
+    def buffers(self, turn: int) -> dict[str, Tensor]:
+        return dict(zip(("a", "b", "b_scale"), (self.a, *self._weights[turn]), strict=True))
+
+    def error(self, result: Tensor, precision: Precision, turn: int) -> float:
+        exact = self._exact(precision)
+        return _relative_error(result[:, : exact.shape[1]], exact)
+
+    def tolerance(self, precision: Precision) -> float:
+        """Rounding the output to bf16 alone costs 1.7e-3."""
+        return 2e-3 if self.shape[0] * self.shape[1] >= _SMALL_OUTPUT else 2**-8
+
+    def weights_read(self) -> timing.Weights:
+        return self._weights
+
+    def host_calls(self, precision: Precision) -> dict[str, host.Call]:
+        weight = dequantize(self.inputs.b, self.inputs.b_scale, torch.bfloat16)
+        bf16 = partial(torch.nn.functional.linear, self.a, weight)
+        return super().host_calls(precision) | {"bf16": bf16}
+
+
+class Experts(Workload):
+    """A turn is a copy of the layer and a routing. No two turns share an expert's weights."""
+
+    def __init__(
+        self,
+        shape: Shape,
+        skewed: bool,
+        layer: Layer,
+        copies: Sequence[Sequence[Tensor]],
+    ) -> None:
+        """`copies` are of `layer.shuffled()`."""
+        m, _, k, experts, top_k = self.shape = shape
+        device = layer.down.values.device
+        self._layer, self._copies = layer, copies
+        self._routings = random_routings(m, experts, top_k, skewed, device)
+        self._bytes_read = len(torch.unique(self._routings[0].ids)) * layer.nbytes // experts
+        self._sample = torch.linspace(0, m - 1, min(m, _CHECKED_TOKENS)).long().to(device)
+        self._exact: dict[tuple[Precision, int], Tensor] = {}
+        self.a, self.turns = random_matrix(m, k, 0, device), len(copies) * len(self._routings)
+        self.min_calls = _FEW_CALLS if self._bytes_read > _LONG_CALL_BYTES else timing.MIN_CALLS
+
+    def turn(self, turn: int) -> tuple[int, Routing]:
+        routing, copy = divmod(turn, len(self._copies))
+        return copy, self._routings[routing]
+
+    def public_call(self, precision: Precision, turn: int) -> Callable[[], Tensor]:
+        return partial(ops.experts, *self._arguments(precision, turn))
+
+    def preview(self, precision: Precision) -> Planned[Any] | None:
+        return calls.preview(*self._arguments(precision, 0))
+
+    def buffers(self, turn: int) -> dict[str, Tensor]:
+        tensors, _ = self._arguments("w4a16", turn)
+        return {name: each for name, each in tensors._asdict().items() if each is not None}
+
+    def error(self, result: Tensor, precision: Precision, turn: int) -> float:
+        if not result.isfinite().all():
+            return math.nan
+        if (precision, turn) not in self._exact:
+            routing = Routing(*(each[self._sample] for each in self.turn(turn)[1]))
+            x = self.a[self._sample]
+            self._exact[precision, turn] = self._layer.result(x, routing, precision)
+        return _relative_error(result[self._sample], self._exact[precision, turn])
+
+    def tolerance(self, precision: Precision) -> float:
+        """A last bit of the intermediate can move its quantized value by a whole step."""
+        return {"w4a16": 6e-3, "w4a8": 2e-2, "w4a4": 5e-2}[precision]
+
+    def weights_read(self) -> timing.Weights:
+        codes = self._bytes_read // 17 * 16
+        pool = self.a.new_empty((self.turns, self._bytes_read), dtype=torch.uint8)
+        return [(row[:codes], row[codes:]) for row in pool]
+
+    def _arguments(self, precision: Precision, turn: int) -> tuple[ExpertsTensors, StackOptions]:
+        copy, (ids, weights) = self.turn(turn)
+        gate_up, gate_up_scale, down, down_scale = self._copies[copy]
+        tensors = ExpertsTensors(
+            self.a, ids, weights, None, gate_up, gate_up_scale, None, down, down_scale, None
+        )
+        return tensors, StackOptions(self.shape[2], precision)
+
+
+def _relative_error(result: Tensor, exact: Tensor) -> float:
+    return float((result.double() - exact).norm() / exact.norm())
