@@ -43,6 +43,7 @@ class Experts(PackedLayer):
     gate's come first. `expert_map` sends a global id to one of this layer's experts, or to -1.
     """
 
+    _STATE_DICT_ONLY = "gate_up", "gate_up_scale", "down", "down_scale", "gate_up_bias"
     activation: Activation | str = setting("activation")
     limit: float | None = setting("limit")
     shuffled_gate_up_bias: Tensor | None
@@ -227,7 +228,8 @@ class Experts(PackedLayer):
             held["shuffled_gate_up_bias"],
             held["shuffled_down"],
             held["shuffled_down_scale"],
-            held["down_bias"],
+            # Assigning a Parameter moves it out of the buffers.
+            held["down_bias"] if "down_bias" in held else self.down_bias,  # noqa: SIM401
         )
 
     def _settings(self) -> dict[str, Any]:
@@ -339,8 +341,8 @@ class Experts(PackedLayer):
         return dict(zip(self._keys(()), state, strict=True))
 
     def _keys(self, given: Container[str]) -> list[str]:
-        bias = [] if self.shuffled_gate_up_bias is None else ["gate_up_bias"]
-        return ["gate_up", "gate_up_scale", "down", "down_scale", *bias]
+        has_bias = self.shuffled_gate_up_bias is not None
+        return [key for key in self._STATE_DICT_ONLY if key != "gate_up_bias" or has_bias]
 
     def _load(self, tensors: dict[str, Tensor], assign: bool) -> None:
         tensors, shapes = _as_bytes(tensors), {}

@@ -2,7 +2,7 @@
 
 from collections.abc import Container
 from numbers import Integral
-from typing import Any
+from typing import Any, ClassVar
 
 import torch
 from torch import Tensor, nn
@@ -24,9 +24,19 @@ def setting(name: str) -> Any:
 class PackedLayer(nn.Module):
     """Holds its weights shuffled, as buffers that are not saved, so that torch moves them."""
 
+    _STATE_DICT_ONLY: ClassVar[tuple[str, ...]]
     precision: Precision = setting("precision")
     rounding: Rounding = setting("rounding")
     batch_invariant: bool = setting("batch_invariant")
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        # torch would accept these: no call would read them, yet they would be saved.
+        if name in self._STATE_DICT_ONLY:
+            raise ArgumentError(
+                f"{name} cannot be assigned, since this layer holds shuffled MXFP4; use "
+                "load_state_dict, or exclude a layer that is tied to another from quantize_model"
+            )
+        super().__setattr__(name, value)
 
     @property
     def _device(self) -> torch.device:

@@ -27,6 +27,7 @@ class Linear(PackedLayer):
     a row's bits do not depend on the rest of its batch.
     """
 
+    _STATE_DICT_ONLY = "weight", "weight_scale"
     shuffled_weight: Tensor
     shuffled_scale: Tensor
     bias: Tensor | None
@@ -129,15 +130,6 @@ class Linear(PackedLayer):
         # Assigning a Parameter to `bias` moves it out of the buffers.
         bias = held["bias"] if "bias" in held else self.bias  # noqa: SIM401
         return multiply(x, held["shuffled_weight"], held["shuffled_scale"], bias, options)
-
-    def __setattr__(self, name: str, value: Any) -> None:
-        # torch would accept these: no call would read them, yet they would be saved.
-        if name in ("weight", "weight_scale"):
-            raise ArgumentError(
-                f"{name} cannot be assigned, since this layer holds shuffled MXFP4; use "
-                "load_state_dict, or exclude a layer that is tied to another from quantize_model"
-            )
-        super().__setattr__(name, value)
 
     def column_shard(self, rank: int, world_size: int) -> "Linear":
         """This rank's equal share of the outputs. Concatenate the ranks' results."""

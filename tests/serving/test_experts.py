@@ -140,6 +140,8 @@ def test_settings_changed_later_take_effect():
     run(module := layer.module(), layer)
     for each in (layer, module):
         each.precision, each.activation, each.limit = "w4a4", "gelu_tanh", 0.5
+    layer.down_bias = torch.ones(3, 64)
+    module.down_bias = torch.nn.Parameter(layer.down_bias, requires_grad=False)
     run(module, layer)
     with pytest.raises(ArgumentError, match="limit is -1"):
         module.limit = -1
@@ -214,6 +216,7 @@ def made(gate_up=GATE_UP, down=DOWN, **options):
         (lambda: made(expert_map=torch.tensor([0, 3])), "expert_map holds 3"),
         (lambda: made(expert_map=torch.ones(3).bool()), "expert_map has dtype torch.bool"),
         (lambda: made(expert_map=IDS), "expert_map has shape"),
+        (lambda: setattr(made(), "gate_up_bias", randn(3, 64)), "gate_up_bias cannot be assigned"),
         (lambda: Experts(1025, 32, 32), "num_experts is 1025"),
         (lambda: Experts.from_packed(GATE_UP, *PACKED[1:]), "gate_up has dtype torch.bfloat16"),
         (lambda: Experts.from_packed(*PACKED[:3], None), "down_scale is a NoneType"),
