@@ -6,6 +6,7 @@ from typing import Literal, NamedTuple
 
 from f4gemm.emulator.formats import Array
 from f4gemm.emulator.memory import LocalMemory
+from f4gemm.emulator.races import Access
 
 Queue = Literal["vector", "lds", "scalar"]
 _QUEUES: tuple[Queue, ...] = ("vector", "lds", "scalar")
@@ -24,6 +25,7 @@ class Transfer(NamedTuple):
 class Request(NamedTuple):
     registers: range = range(0)
     transfer: Transfer | None = None
+    lds_accesses: tuple[Access, ...] = ()
 
 
 class Counters:
@@ -42,7 +44,7 @@ class Counters:
         """Completes all but the newest `allowed` requests."""
         requests = self._queues[queue]
         while len(requests) > allowed:
-            registers, transfer = requests.popleft()
+            registers, transfer, _ = requests.popleft()
             for register in registers:
                 self.in_flight[register] -= 1
                 if not self.in_flight[register]:
@@ -50,13 +52,18 @@ class Counters:
             if transfer is not None:
                 lds.store(*transfer)
 
+    def lds_accesses(self) -> list[Access]:
+        """Those not yet complete. They may include lanes of waves that have left the group."""
+        requests = (*self._queues["vector"], *self._queues["lds"])
+        return [access for request in requests for access in request.lds_accesses]
+
     def select(self, waves: Array | slice) -> "Counters":
         chosen = Counters()
         for queue, requests in self._queues.items():
-            for registers, transfer in requests:
+            for registers, transfer, accesses in requests:
                 if transfer is not None:
                     transfer = Transfer(transfer.positions[waves], transfer.rows[waves])
-                chosen.issue(queue, Request(registers, transfer))
+                chosen.issue(queue, Request(registers, transfer, accesses))
         return chosen
 
     def matches(self, other: "Counters") -> bool:

@@ -11,7 +11,7 @@ from f4gemm.emulator.entry import Dim3, start_waves, waves_per_workgroup
 from f4gemm.emulator.faults import EmulationError
 from f4gemm.emulator.memory import POISON_BYTE, Buffer, GlobalMemory, LocalMemory, Stats
 from f4gemm.emulator.program import load_program
-from f4gemm.emulator.scheduler import Scheduler
+from f4gemm.emulator.scheduler import RandomScheduler, Scheduler
 from f4gemm.hsaco.reader import KernelInfo
 
 MAX_LOOPS = 20_000  # a GEMM at K = 2**20 takes about 4,096
@@ -31,8 +31,12 @@ def run(
     buffers: Sequence[Buffer],
     *,
     max_loops: int = MAX_LOOPS,
+    seed: int | None = None,
 ) -> Stats:
-    """Runs a kernel to its end. `grid` counts workgroups; `lds_bytes` adds to the static LDS."""
+    """Runs a kernel to its end. `grid` counts workgroups; `lds_bytes` adds to the static LDS.
+
+    With a `seed`, workgroups and waves run in a random order, which is slower.
+    """
     code_object, program = load_program(image)
     kernel = code_object.kernel(symbol)
     lds_bytes += kernel.descriptor.lds_bytes
@@ -43,14 +47,20 @@ def run(
     stats = Stats(workgroups=math.prod(grid))
     arguments = _kernarg_segment(kernel, kernarg)
     memory = GlobalMemory([*buffers, arguments], stats)
-    scheduler = Scheduler(program, symbol, stats, max_loops)
+    order = np.arange(stats.workgroups)
+    if seed is None:
+        scheduler = Scheduler(program, symbol, stats, max_loops)
+    else:
+        rng = np.random.default_rng(seed)
+        rng.shuffle(order)
+        scheduler = RandomScheduler(program, symbol, stats, max_loops, rng)
     per_batch = _WAVES_PER_BATCH // waves_per_workgroup(block)
     with np.errstate(all="ignore"):  # overflow and NaN are ordinary results here
         for first in range(0, stats.workgroups, per_batch):
-            batch = np.arange(first, min(first + per_batch, stats.workgroups))
-            ids = np.array(np.unravel_index(batch, grid, order="F"))
+            batch = order[first : first + per_batch]
             lds = LocalMemory(batch.size, lds_bytes)
-            scheduler.run(start_waves(kernel, arguments, ids, block, memory, lds))
+            scheduler.run(start_waves(kernel, arguments, batch, grid, block, memory, lds))
+    scheduler.check_global_races(memory)
     del stats.bytes_read[arguments.name], stats.bytes_written[arguments.name]
     return stats
 

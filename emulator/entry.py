@@ -6,6 +6,7 @@ import numpy as np
 
 from f4gemm.emulator.formats import Array
 from f4gemm.emulator.memory import Buffer, GlobalMemory, LocalMemory
+from f4gemm.emulator.races import MAX_WAVES
 from f4gemm.emulator.waves import EXEC, LANE_IDS, LANES, VGPR0, Waves, pack_lanes
 from f4gemm.hsaco.reader import KernelInfo
 
@@ -28,25 +29,27 @@ def waves_per_workgroup(block: Dim3) -> int:
 def start_waves(
     kernel: KernelInfo,
     kernarg: Buffer,
-    workgroup_ids: Array,
+    batch: Array,
+    grid: Dim3,
     block: Dim3,
     memory: GlobalMemory,
     lds: LocalMemory,
 ) -> Waves:
-    """All waves of the workgroups whose x, y and z are the rows of `workgroup_ids`."""
+    """All waves of the workgroups in `batch`, which numbers them with x fastest."""
     descriptor = kernel.descriptor
     per_workgroup = waves_per_workgroup(block)
-    index = np.arange(workgroup_ids.shape[1] * per_workgroup)[:, None]
+    index = np.arange(batch.size * per_workgroup)[:, None]
     waves = Waves(
         memory,
         lds,
         workgroups=index // per_workgroup,
+        numbers=(batch[index // per_workgroup] * MAX_WAVES + index % per_workgroup)[:, 0],
         flushes_f32=descriptor.rsrc1 >> _F32_DENORMAL_MODE_BIT & 3 == 0,
         pc=kernel.entry + (_PRELOAD_PROLOGUE_BYTES if descriptor.preloaded_dwords else 0),
     )
     _set_user_registers(waves, kernel, kernarg)
     register = descriptor.user_sgprs
-    for axis, ids in enumerate(workgroup_ids):
+    for axis, ids in enumerate(np.unravel_index(batch, grid, order="F")):
         if descriptor.rsrc2 >> (_WORKGROUP_ID_X_BIT + axis) & 1:
             waves.write(register, ids[waves.workgroups].astype(np.uint32))
             register += 1

@@ -10,10 +10,11 @@ from dataclasses import dataclass, field, replace
 
 import numpy as np
 
-from f4gemm.emulator.counters import Counters
+from f4gemm.emulator.counters import Counters, Queue, Request
 from f4gemm.emulator.faults import Fault
 from f4gemm.emulator.formats import Array
 from f4gemm.emulator.memory import GlobalMemory, LocalMemory
+from f4gemm.emulator.races import Access, Origin
 
 LANES = 64
 LANE_IDS: Array = np.arange(LANES, dtype=np.uint32)[None]
@@ -44,6 +45,7 @@ class Waves:
     memory: GlobalMemory
     lds: LocalMemory
     workgroups: Array  # int64 [waves, 1]: which of the batch's workgroups each wave is in
+    numbers: Array  # int64 [waves]: each wave's number in the launch
     flushes_f32: bool
     pc: int
     registers: dict[int, Array] = field(default_factory=dict)  # absent: still poison
@@ -95,10 +97,22 @@ class Waves:
         """EXEC as bool [waves, 64]."""
         return np.ones((len(self), LANES), bool) if self.active is None else self.active
 
+    def origin(self, lanes: Array | None) -> Origin:
+        """Of an access by this instruction in bool `lanes` [waves, 64]; None means all."""
+        return Origin(self.pc, self.numbers.repeat(LANES if lanes is None else lanes.sum(axis=1)))
+
+    def issue(self, queue: Queue, request: Request) -> None:
+        self.counters.issue(queue, request)
+        self.lds.accesses += request.lds_accesses
+
+    def incomplete_in_lds(self) -> list[Access]:
+        return [access.by(self.numbers) for access in self.counters.lds_accesses()]
+
     def select(self, chosen: Array) -> "Waves":
         """The waves where bool `chosen` [waves] holds, as a group of their own."""
         return self._regrouped(
             self.workgroups[chosen],
+            self.numbers[chosen],
             {register: value[chosen] for register, value in self.registers.items()},
             self.counters.select(chosen),
         )
@@ -112,6 +126,7 @@ class Waves:
         written = set().union(*(group.registers for group in groups))
         joined = groups[0]._regrouped(
             np.concatenate([group.workgroups for group in groups]),
+            np.concatenate([group.numbers for group in groups]),
             {r: np.concatenate([group._held(r) for group in groups]) for r in written},
             groups[0].counters,
         )
@@ -119,10 +134,15 @@ class Waves:
         return joined
 
     def _regrouped(
-        self, workgroups: Array, registers: dict[int, Array], counters: Counters
+        self, workgroups: Array, numbers: Array, registers: dict[int, Array], counters: Counters
     ) -> "Waves":
         group = replace(
-            self, workgroups=workgroups, registers=registers, counters=counters, decoded={}
+            self,
+            workgroups=workgroups,
+            numbers=numbers,
+            registers=registers,
+            counters=counters,
+            decoded={},
         )
         group._refresh_active()
         return group

@@ -73,7 +73,7 @@ def _swap_registers(statement: Statement) -> Step:
 def _pull(waves: Waves, target: Operand, source: Operand, lanes: Array) -> None:
     """Through the LDS crossbar: inactive lanes give 0, and the result must be waited for."""
     waves.deliver(target.register, _pick(waves.read(source.register) * waves.lanes(), lanes))
-    waves.counters.issue("lds", Request(target.registers))
+    waves.issue("lds", Request(target.registers))
 
 
 def _backward_permute(statement: Statement) -> Step:

@@ -10,6 +10,7 @@ from f4gemm.emulator.isa.bits import wide
 from f4gemm.emulator.isa.step import Builder, Formula, Step
 from f4gemm.emulator.isa.transfer import Element, chosen_lanes, from_rows, spread_lanes, to_rows
 from f4gemm.emulator.memory import POISON_BYTE
+from f4gemm.emulator.races import Access, Origin
 from f4gemm.emulator.syntax import Operand, Statement
 from f4gemm.emulator.waves import M0, Waves
 
@@ -21,10 +22,11 @@ def _scalar_load(statement: Statement) -> Step:
 
     def step(waves: Waves) -> None:
         addresses = wide(waves.read_pair(base.register)) + read_offset(waves).view("i4") + immediate
-        words = waves.memory.load(addresses[:, 0] & ~3, 4 * len(target.registers)).view(np.uint32)
+        size, origin = 4 * len(target.registers), Origin(waves.pc, waves.numbers)
+        words = waves.memory.load(addresses[:, 0] & ~3, size, origin).view(np.uint32)
         for index, register in enumerate(target.registers):
             waves.deliver(register, words[:, index : index + 1].copy())
-        waves.counters.issue("scalar", Request(target.registers))
+        waves.issue("scalar", Request(target.registers))
 
     return step
 
@@ -42,10 +44,10 @@ def _data_and_addressing(statement: Statement, size: int) -> tuple[Operand, Addr
 
 def _fetch(waves: Waves, locate: Addressing) -> Array:
     """uint8 [waves, 64, size]."""
-    parts = [
-        spread_lanes(waves.memory.load(chosen_lanes(addresses, lanes), size), lanes)
-        for _, size, addresses, lanes in locate(waves)
-    ]
+    parts = []
+    for _, size, addresses, lanes in locate(waves):
+        rows = waves.memory.load(chosen_lanes(addresses, lanes), size, waves.origin(lanes))
+        parts.append(spread_lanes(rows, lanes))
     return parts[0] if len(parts) == 1 else np.concatenate(parts, axis=-1)
 
 
@@ -57,7 +59,7 @@ def _load(element: Element) -> Builder:
 
         def step(waves: Waves) -> None:
             from_rows(waves, target.registers, element, _fetch(waves, locate))
-            waves.counters.issue("vector", Request(target.registers))
+            waves.issue("vector", Request(target.registers))
 
         return step
 
@@ -79,7 +81,9 @@ def _load_to_lds(statement: Statement, size: int) -> Step:
         starts = waves.read(M0) + immediate
         positions = waves.lds.locate(waves.workgroups, starts, rows.shape[1])[:, 0]
         waves.lds.store(positions, np.full_like(rows[:1], POISON_BYTE))
-        waves.counters.issue("vector", Request(transfer=Transfer(positions, rows)))
+        access = Access("writes", Origin(waves.pc, waves.numbers), positions, rows.shape[1])
+        request = Request(transfer=Transfer(positions, rows), lds_accesses=(access,))
+        waves.issue("vector", request)
 
     return step
 
@@ -91,9 +95,9 @@ def _store(element: Element) -> Builder:
         def step(waves: Waves) -> None:
             rows = to_rows(waves, source.registers, element)
             for start, size, addresses, lanes in locate(waves):
-                part = rows[..., start : start + size]
-                waves.memory.store(chosen_lanes(addresses, lanes), chosen_lanes(part, lanes))
-            waves.counters.issue("vector", Request())
+                part = chosen_lanes(rows[..., start : start + size], lanes)
+                waves.memory.store(chosen_lanes(addresses, lanes), part, waves.origin(lanes))
+            waves.issue("vector", Request())
 
         return step
 
@@ -101,7 +105,7 @@ def _store(element: Element) -> Builder:
 
 
 def _atomic(combine: Formula) -> Builder:
-    """One dword a lane, with no value returned. Lanes that share an address take turns."""
+    """One dword a lane, with no value returned."""
 
     def build(statement: Statement) -> Step:
         if "sc0" in statement.modifiers:
@@ -112,12 +116,8 @@ def _atomic(combine: Formula) -> Builder:
             (piece,) = locate(waves)
             addresses = chosen_lanes(piece.addresses, piece.lanes)
             values = chosen_lanes(waves.read(source.register), piece.lanes)
-            while addresses.size:
-                distinct, first = np.unique(addresses, return_index=True)
-                old = waves.memory.load(distinct, 4).view(np.uint32)
-                waves.memory.store(distinct, combine(old, values[first, None]).view(np.uint8))
-                addresses, values = np.delete(addresses, first), np.delete(values, first)
-            waves.counters.issue("vector", Request())
+            waves.memory.update(addresses, values, combine, waves.origin(piece.lanes))
+            waves.issue("vector", Request())
 
         return step
 

@@ -6,6 +6,7 @@ from f4gemm.emulator.counters import Request
 from f4gemm.emulator.formats import Array
 from f4gemm.emulator.isa.step import Builder, Step
 from f4gemm.emulator.isa.transfer import Element, chosen_lanes, from_rows, spread_lanes, to_rows
+from f4gemm.emulator.races import Access
 from f4gemm.emulator.syntax import Statement
 from f4gemm.emulator.waves import Waves
 
@@ -31,12 +32,14 @@ def _read(element: Element, pair_stride: int = 0) -> Builder:
         words = len(target.registers) // len(offsets)
 
         def step(waves: Waves) -> None:
-            base = waves.read(address.register)
+            base, origin, accesses = waves.read(address.register), waves.origin(waves.active), []
             for index, offset in enumerate(offsets):
-                rows = waves.lds.load(_positions(waves, base + offset, element.size), element.size)
+                positions = _positions(waves, base + offset, element.size)
+                rows = waves.lds.load(positions, element.size)
+                accesses.append(Access("reads", origin, positions, element.size))
                 registers = target.registers[index * words : (index + 1) * words]
                 from_rows(waves, registers, element, spread_lanes(rows, waves.active))
-            waves.counters.issue("lds", Request(target.registers))
+            waves.issue("lds", Request(target.registers, lds_accesses=tuple(accesses)))
 
         return step
 
@@ -49,11 +52,13 @@ def _write(element: Element, pair_stride: int = 0) -> Builder:
         offsets = _offsets(statement, pair_stride)
 
         def step(waves: Waves) -> None:
+            origin, accesses = waves.origin(waves.active), []
             for value, offset in zip(values, offsets, strict=True):
                 positions = _positions(waves, waves.read(address.register) + offset, element.size)
-                rows = to_rows(waves, value.registers, element)
-                waves.lds.store(positions, chosen_lanes(rows, waves.active))
-            waves.counters.issue("lds", Request())
+                rows = chosen_lanes(to_rows(waves, value.registers, element), waves.active)
+                waves.lds.store(positions, rows)
+                accesses.append(Access("writes", origin, positions, element.size, rows))
+            waves.issue("lds", Request(lds_accesses=tuple(accesses)))
 
         return step
 

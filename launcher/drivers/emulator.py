@@ -32,6 +32,7 @@ class EmulatorDriver:
         self.device = next(gpu.device for gpu in GPUS.values() if gpu.emulated)
         self.torch_device = torch_cpu()._replace(empty=poisoned)
         self.executed: deque[Executed] = deque(maxlen=64)  # the latest launches
+        self.seed: int | None = None  # for a random order of workgroups and waves
         self._images: dict[Kernel, bytes] = {}
 
     def prepare(self, plan: Plan, launch: Launch, arguments: Arguments) -> Enqueue:
@@ -42,9 +43,8 @@ class EmulatorDriver:
 
         def enqueue(m: int, grid: Dim3, _stream: int) -> None:
             kernarg, buffers = _mapped(plan, m, launch, bytearray(arguments)[: launch.layout.size])
-            stats = emulator.run(
-                image, kernel.symbol, kernarg, grid, launch.block, launch.lds_bytes, buffers
-            )
+            shape = grid, launch.block, launch.lds_bytes
+            stats = emulator.run(image, kernel.symbol, kernarg, *shape, buffers, seed=self.seed)
             self.executed.append(Executed(launch, stats))
 
         return enqueue

@@ -61,7 +61,7 @@ def assemble(body, *, denormals=3, scratch=0):
 
 def launch(body, inputs, outputs, *, grid=(1, 1, 1), block=(64, 1, 1), lds=0, **options):
     """Runs `body` with the address of `inputs` in s[8:9] and of `outputs` in s[10:11]."""
-    limits = {"max_loops": options.pop("max_loops")} if "max_loops" in options else {}
+    limits = {name: options.pop(name) for name in ("max_loops", "seed") if name in options}
     image = assemble(f"s_load_dwordx4 s[8:11], s[0:1], 0; s_waitcnt lgkmcnt(0); {body}", **options)
     buffers = [
         emulator.Buffer("inputs", INPUT_ADDRESS, inputs.view(np.uint8).ravel()),

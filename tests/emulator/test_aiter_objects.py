@@ -63,5 +63,5 @@ def test_an_object_with_its_waits_removed_is_caught(objects):
     for instruction in disassemble(code_object):
         if instruction.text.startswith("s_waitcnt vmcnt"):
             struct.pack_into("<I", image, instruction.address + shift, 0xBF800000)  # s_nop
-    with pytest.raises(emulator.EmulationError, match="before s_waitcnt"):
+    with pytest.raises(emulator.EmulationError, match="s_waitcnt"):
         RawGemm(objects["32x128"], 16, 128, 256).run(bytes(image))

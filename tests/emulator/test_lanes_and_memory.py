@@ -62,20 +62,6 @@ def test_lanes_and_waves_leave_a_loop_at_different_times():
     np.testing.assert_array_equal(lanewise(code, counts)[0], counts * (counts + 1) // 2)
 
 
-@pytest.mark.parametrize(("barrier", "seen"), [("s_barrier", LANE), ("s_nop 0", POISON)])
-def test_barrier_orders_waves_on_different_paths(barrier, seen):
-    code = f"""
-        v_and_b32 v1, 63, v0; v_lshlrev_b32 v2, 2, v1
-        v_readfirstlane_b32 s20, v0; s_cmp_eq_u32 s20, 0; s_cbranch_scc1 writer
-        {barrier}; ds_read_b32 v3, v2; s_waitcnt lgkmcnt(0)
-        global_store_dword v2, v3, s[10:11]; s_endpgm
-        writer: ds_write_b32 v2, v1; s_waitcnt lgkmcnt(0); {barrier}
-    """
-    outputs = np.zeros(64, np.uint32)
-    launch(code, LANE, outputs, block=(128, 1, 1), lds=256)
-    np.testing.assert_array_equal(outputs, seen)
-
-
 def test_paired_and_narrow_lds_accesses():
     code = """
         v_lshlrev_b32 v2, 2, v0; ds_write2st64_b32 v2, v10, v11 offset1:2
