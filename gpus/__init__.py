@@ -24,7 +24,7 @@ HOPPER = Gpu(
     title="Hopper",
     backend="cuda",
     compute_units=132,  # H100 SXM and H200
-    families=(family.TileFamily(),),
+    families=family.FAMILIES,
     naming=(
         "is no Hopper kernel; their names look like 'fused_16x64_k4_d2' and"
         " 'wgmma_128x256_k1_d3' (`f4gemm explain --arch sm90` ranks them for a shape)"

@@ -35,8 +35,8 @@ def gemm(
     out: Tensor | None,
     options: Options,
 ) -> Tensor:
-    *fields, _names, precision = options  # older Dynamo cannot slice a NamedTuple
-    fields.append(precision)
+    *before, _names, precision = options  # older Dynamo cannot slice a NamedTuple
+    fields = *before, precision
     if out is None:
         result: Tensor = torch.ops.f4gemm.gemm(a, a_scale, b, b_scale, bias, *fields)
         return result

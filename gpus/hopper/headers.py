@@ -15,6 +15,13 @@ ARGUMENTS: tuple[tuple[str, str], ...] = (
     ("beta", "f"),
 )
 _C_TYPES = {"Q": "u8*", "q": "i64", "i": "int", "I": "u32", "f": "float"}
+# By the tokens' type: the end of wgmma's name, and the operand that only 16-bit types take.
+_WGMMA_TYPES = {
+    "e5m2": ("k32.f32.e5m2.e5m2", ""),
+    "e4m3": ("k32.f32.e5m2.e4m3", ""),
+    "bf16": ("k16.f32.bf16.bf16", ", 0"),
+    "fp16": ("k16.f32.f16.f16", ", 0"),
+}
 
 Constant = tuple[str, int | str]
 
@@ -24,8 +31,8 @@ def args_header(constants: Iterable[Constant]) -> str:
     lines = [
         "#pragma once",
         *(f"#define {name} {str(value).upper()}" for name, value in constants),
+        "enum { NONE, BF16, FP16, FP32, FP4, E5M2, E4M3, EVEN, UP, FLOOR, W4A4, W4A8, W4A16 };",
         '#include "ptx.cuh"',
-        "enum { NONE, BF16, FP16, FP32, FP4, EVEN, UP, FLOOR };",
         "struct Args {",
         *(f"  {_C_TYPES[code]} {name};" for name, code in ARGUMENTS),
         "};",
@@ -33,21 +40,22 @@ def args_header(constants: Iterable[Constant]) -> str:
     return "\n".join(lines) + "\n"
 
 
-def wgmma_header(tokens: int) -> str:
-    """`wgmma_instruction.cuh`: sums[64 rows, tokens] = or += 32 values of K, in e5m2.
+def wgmma_header(tokens: int, token_type: str) -> str:
+    """`wgmma_instruction.cuh`: sums[64 rows, tokens] = or += 32 bytes of K.
 
     Inline PTX has to name each of the `tokens / 2` accumulator registers, which C++ cannot loop.
     """
     count = tokens // 2
     sums = ", ".join(f"%{i}" for i in range(count))
     weights = ", ".join(f"%{count + i}" for i in range(4))
+    types, untransposed = _WGMMA_TYPES[token_type]
     text = ""
     for name, constraint, accumulate in (("wgmma_set", "=f", 0), ("wgmma_add", "+f", 1)):
         outputs = ", ".join(f'"{constraint}"(sums[{i}])' for i in range(count))
         text += f"""
 DEVICE void {name}(float (&sums)[{count}], const u32 (&weights)[4], u64 tokens) {{
-  asm volatile("wgmma.mma_async.sync.aligned.m64n{tokens}k32.f32.e5m2.e5m2 "
-               "{{{sums}}}, {{{weights}}}, %{count + 4}, {accumulate}, 1, 1;"
+  asm volatile("wgmma.mma_async.sync.aligned.m64n{tokens}{types} "
+               "{{{sums}}}, {{{weights}}}, %{count + 4}, {accumulate}, 1, 1{untransposed};"
                : {outputs}
                : "r"(weights[0]), "r"(weights[1]), "r"(weights[2]), "r"(weights[3]), "l"(tokens));
 }}

@@ -12,6 +12,7 @@ from f4gemm.plan.launches import (
     ArgLayout,
     Args,
     Buffer,
+    Dim3,
     Field,
     Grid,
     Launch,
@@ -20,8 +21,15 @@ from f4gemm.plan.launches import (
     Pointer,
     Rows,
 )
-from f4gemm.plan.problems import ALIGNMENT, GemmProblem, QuantizeProblem
-from f4gemm.quant.constants import BLOCK, ceil_div, round_up, shuffled_scale_shape
+from f4gemm.plan.problems import ALIGNMENT, Format, GemmProblem, QuantizeProblem
+from f4gemm.quant.constants import (
+    BLOCK,
+    Precision,
+    Rounding,
+    ceil_div,
+    round_up,
+    shuffled_scale_shape,
+)
 
 _OFFSETS = list(itertools.accumulate((struct.calcsize(code) for _, code in ARGUMENTS), initial=0))
 LAYOUT = ArgLayout(
@@ -31,13 +39,13 @@ LAYOUT = ArgLayout(
 
 # Weights to pull into L2 while the previous kernel ends: what memory delivers in that gap.
 _PREFETCH_BYTES = 3 << 20
-_STAGE_THREADS = 1024
+_STAGE_THREADS, _WIDE_THREADS = 1024, 64
 
 
 def plan_gemm(
     plan: PlanBuilder, problem: GemmProblem, tile: Tile, splits: int, device: Device
 ) -> None:
-    m, n, k = problem.m, problem.n, problem.k
+    n, k = problem.n, problem.k
     args = {**_operands(problem), "splits": splits, "split_reciprocal": ceil_div(1 << 31, splits)}
     if not problem.b_scale.shuffled:
         rows, pitch = round_up(n, 32), shuffled_scale_shape(n, k // BLOCK)[1]
@@ -47,20 +55,49 @@ def plan_gemm(
         plan.add(launch("shuffle_scales", (("B_SHUFFLED", 1),), shuffle, lambda _: grid, 128))
         args |= scales.named("b_scale")
 
-    token_tiles, row_tiles = ceil_div(m, tile.tokens), ceil_div(n, tile.rows)
-    running = min(token_tiles * row_tiles * splits, device.compute_units)
-    step_bytes = running * tile.rows * tile.k_step // 2
-    args["prefetch_steps"] = ceil_div(_PREFETCH_BYTES, step_bytes)
-    reading = _reading(problem.a.format, problem.rounding, problem.b_scale.shuffled)
-    if tile.kind == "wgmma":
-        tokens, padded_k = token_tiles * tile.tokens, round_up(k, tile.k_step)
-        args["staged"] = plan.scratch("staged_a", tokens, padded_k).pointer
-        args["token_scale"] = plan.scratch("token_scale", tokens, 4).pointer
-        plan.add(_stage(reading, args, tile.tokens, padded_k, tokens > 2 * device.compute_units))
+    running = min(tile.count(problem) * splits, device.compute_units)
+    args["prefetch_steps"] = ceil_div(_PREFETCH_BYTES, running * tile.rows * tile.k_step // 2)
+    prepared = tile.prepare_a(plan, problem, args, device)
+    constants = (*_reading_a(problem), *_writing(problem), *tile.constants(problem))
+    blocks, shared = tile.grid(n, splits, device.compute_units), tile.shared_bytes(problem, splits)
+    plan.add(launch(tile.source, constants, prepared, blocks, tile.threads, shared, splits))
 
-    constants = (*reading, *_writing(problem), *tile.constants())
-    blocks, shared = tile.grid(n, splits, device.compute_units), tile.shared_bytes(m, k, splits)
-    plan.add(launch(tile.kind, constants, args, blocks, tile.threads, shared, splits))
+
+def plan_stage(
+    plan: PlanBuilder, problem: GemmProblem, args: Args, tokens: int, device: Device
+) -> Args:
+    """A to fp8, in tiles of so many `tokens`. Returns `args` with the result added.
+
+    A thread takes 1, 2 or 4 octets of a token, and a row that is read only once is fastest. Few
+    tokens want the shortest chain of work, and many want small blocks that overlap.
+    """
+    padded_m, padded_k = round_up(problem.m, tokens), round_up(problem.k, 256)
+    args = {
+        **args,
+        "staged": plan.scratch("staged_a", padded_m, padded_k).pointer,
+        "token_scale": plan.scratch("token_scale", padded_m, 4).pointer,
+    }
+    octets, many = padded_k // 8, padded_m > 2 * device.compute_units
+    most_for_one, most_for_two = (128, 512) if many else (512, 2 * _STAGE_THREADS)
+    batch = 1 if octets <= most_for_one else 2 if octets <= most_for_two else 4
+    threads = min(_STAGE_THREADS, round_up(ceil_div(octets, batch), 32))
+    constants = (*_reading_a(problem), ("B_SHUFFLED", 1), ("BATCH", batch))
+    plan.add(launch("stage", constants, args, lambda m: (ceil_div(m, tokens), tokens, 1), threads))
+    return args
+
+
+def plan_wide_stage(plan: PlanBuilder, problem: GemmProblem, args: Args, tile: Tile) -> Args:
+    """A to 16 bits, in the tile's layout. Returns `args` with the result added."""
+    tokens, padded_k = tile.tokens, round_up(problem.k, tile.k_step)
+    staged = plan.scratch("staged_a", round_up(problem.m, tokens), 2 * padded_k)
+    args, parts = {**args, "staged": staged.pointer}, ceil_div(padded_k // BLOCK, _WIDE_THREADS)
+    constants = (*_reading_a(problem), ("B_SHUFFLED", 1), ("STEP_BLOCKS", tile.k_step // BLOCK))
+
+    def grid(m: int) -> Dim3:
+        return ceil_div(m, tokens) * parts, tokens, 1
+
+    plan.add(launch("stage_wide", constants, args, grid, _WIDE_THREADS))
+    return args
 
 
 def plan_quantize(plan: PlanBuilder, problem: QuantizeProblem) -> str:
@@ -73,7 +110,7 @@ def plan_quantize(plan: PlanBuilder, problem: QuantizeProblem) -> str:
         "m": M,
         "k": k,
     }
-    constants = (*_reading(a_format, problem.rounding, problem.shuffle), ("B_SHUFFLED", 1))
+    constants = (*_reading(a_format, "w4a4", problem.rounding, problem.shuffle), ("B_SHUFFLED", 1))
     y, scale_shape = ceil_div(blocks * 4, threads), problem.scale_shape
     plan.add(launch("quantize", constants, args, lambda m: (scale_shape(m)[0], y, 1), threads))
     return "quantize"
@@ -106,21 +143,6 @@ def launch(
     )
 
 
-def _stage(
-    reading: tuple[Constant, ...], args: Args, tokens: int, padded_k: int, many: bool
-) -> Launch:
-    """A thread takes 1, 2 or 4 octets of a token, and a row that is read only once is fastest.
-
-    Few tokens want the shortest chain of work, and many want small blocks that overlap.
-    """
-    octets = padded_k // 8
-    most_for_one, most_for_two = (128, 512) if many else (512, 2 * _STAGE_THREADS)
-    batch = 1 if octets <= most_for_one else 2 if octets <= most_for_two else 4
-    threads = min(_STAGE_THREADS, round_up(ceil_div(octets, batch), 32))
-    constants = (*reading, ("B_SHUFFLED", 1), ("BATCH", batch))
-    return launch("stage", constants, args, lambda m: (ceil_div(m, tokens), tokens, 1), threads)
-
-
 def _operands(problem: GemmProblem) -> Args:
     alpha, beta, bias = problem.epilogue
     args: Args = {"m": M, "n": problem.n, "k": problem.k, "alpha": alpha}
@@ -129,8 +151,19 @@ def _operands(problem: GemmProblem) -> Args:
     return {**args, "beta": beta} if bias else args
 
 
-def _reading(dtype: str, rounding: str, scales_shuffled: bool) -> tuple[Constant, ...]:
-    return ("A_TYPE", dtype), ("ROUNDING", rounding), ("A_SCALES_SHUFFLED", int(scales_shuffled))
+def _reading(
+    a_format: Format, precision: Precision, rounding: Rounding, scales_shuffled: bool
+) -> tuple[Constant, ...]:
+    return (
+        ("A_TYPE", a_format),
+        ("PRECISION", precision),
+        ("ROUNDING", rounding),
+        ("A_SCALES_SHUFFLED", int(scales_shuffled)),
+    )
+
+
+def _reading_a(problem: GemmProblem) -> tuple[Constant, ...]:
+    return _reading(problem.a.format, problem.precision, problem.rounding, problem.b_scale.shuffled)
 
 
 def _writing(problem: GemmProblem) -> tuple[Constant, ...]:

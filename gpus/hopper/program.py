@@ -24,8 +24,9 @@ class Program(NamedTuple):
         files[f"{self.source}.cu"] = _sources()[f"{self.source}.cu"]
         files["args.cuh"] = headers.args_header(self.constants)
         if self.source == "wgmma":
-            tokens = int(dict(self.constants)["TOKENS"])
-            files["wgmma_instruction.cuh"] = headers.wgmma_header(tokens)
+            named = dict(self.constants)
+            tokens, token_type = int(named["TOKENS"]), str(named["TOKEN_TYPE"])
+            files["wgmma_instruction.cuh"] = headers.wgmma_header(tokens, token_type)
         return files
 
     def image(self) -> bytes:

@@ -31,10 +31,7 @@ class Case:
         packed, scales = format.quantize(a, rounding)
         weight = torch.randint(256, (n, k // 2), dtype=torch.uint8, generator=generator)
         weight_scale = torch.randint(123, 128, (n, k // 32), dtype=torch.uint8, generator=generator)
-        multiplied = _values(packed, scales)
-        if precision != "w4a4":
-            multiplied = reference.activations(a, precision, dtype=torch.float64)
-        self.exact = multiplied @ _values(weight, weight_scale).T
+        self.exact = exact_product(a, weight, weight_scale, precision, rounding)
         self.bias = (torch.randn(n, generator=generator) * 8).bfloat16().to(device)
 
         padded = torch.nn.functional.pad(weight, (0, 0, 0, -n % 16), value=padding)
@@ -105,6 +102,15 @@ class Guards:
             output.copy_(original)
             assert torch.equal(arena, before), "bytes outside the output changed"
             output.copy_(result)
+
+
+def exact_product(a, codes, scales, precision="w4a4", rounding="even"):
+    """In float64, of float `a` as `precision` rounds it and unshuffled weights."""
+    if precision == "w4a4":
+        values = _values(*format.quantize(a, rounding))
+    else:
+        values = reference.activations(a, precision, dtype=torch.float64)
+    return values @ _values(codes, scales).T
 
 
 def _values(packed, scales):

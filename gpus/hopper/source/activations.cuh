@@ -1,14 +1,14 @@
-// Reads A an octet at a time, quantizing it if it is floating point. Four neighbouring lanes
-// must take the four octets of one block, and whole warps must call.
+// Reads A an octet at a time, and rounds it as PRECISION says. This is all that tells the three
+// precisions apart.
 #pragma once
-#include "format.cuh"
+#include "halves.cuh"
 
 struct RawOctet {
   uint4 low, high;  // fp32 fills both; fp4 has its codes in low.x and its scale in low.y
 };
 
 struct Octet {
-  u32 pairs[4];  // values (0, 1) to (6, 7) as bf16, each one of 0, 0.5, ... 6 with a sign
+  u32 pairs[4];  // values (0, 1) to (6, 7) as bf16, each an e2m1 (W4A4) or an e4m3 (W4A8)
   u32 scale;
 };
 
@@ -66,42 +66,65 @@ DEVICE u32 own_scale(const RawOctet& raw) {
   u32 top = pair_max_magnitude(pair_max_magnitude(bf16_pair(raw, 0), bf16_pair(raw, 1)),
                                pair_max_magnitude(bf16_pair(raw, 2), bf16_pair(raw, 3)));
   top = pair_max_magnitude(top, top >> 16) & 0x7FFF;
-  // Carries into the exponent from a mantissa of 1.75 (even) or above 1.5 (up).
-  constexpr u32 CARRY = ROUNDING == EVEN ? 0x20 : ROUNDING == UP ? 0x3F : 0;
-  return top >= 0x7F80 ? NAN_SCALE : max((int)(top + CARRY >> 7) - 2, 0);
+  // Carries into the exponent from a mantissa above 1.75 (W4A8), of 1.75 (even) or above 1.5 (up).
+  constexpr u32 CARRY = PRECISION == W4A8  ? 0x1F
+                        : ROUNDING == EVEN ? 0x20
+                        : ROUNDING == UP   ? 0x3F
+                                           : 0;
+  constexpr int TOP_BINADE = PRECISION == W4A8 ? 8 : 2;
+  return top >= 0x7F80 ? NAN_SCALE : max((int)(top + CARRY >> 7) - TOP_BINADE, 0);
 }
 
-// Adding 96 * 2^e leaves a bf16 only the bits down to 2^(e - 1), which is fp4's spacing at 2^e,
-// and the adder's ties-to-even does the rounding. Below 1 the spacing is that of 1.
-DEVICE u32 round_to_fp4(u32 pair) {
-  const u32 binade = pair_max(pair & 0x7F807F80, 0x3F803F80);
-  const u32 rounded = pair_fma(binade, 0xC2C0C2C0, pair_fma(binade, 0x42C042C0, pair));
-  return ROUNDING == FLOOR ? pair_clamp(rounded, 0x40C040C0) : rounded;  // the others stay below 7
+// Adding 96 * 2^e leaves a bf16 only the bits down to 2^(e - 1), which is e2m1's spacing at 2^e,
+// and the adder's ties-to-even does the rounding. For e4m3 it is 24 * 2^e. Subnormals have the
+// spacing of the lowest binade, 1 or 2^-6.
+DEVICE u32 round_to_elements(u32 pair) {
+  constexpr u32 LOWEST = PRECISION == W4A8 ? 0x3C803C80 : 0x3F803F80;
+  constexpr u32 OFFSET = PRECISION == W4A8 ? 0x41C041C0 : 0x42C042C0;
+  const u32 binade = pair_max(pair & 0x7F807F80, LOWEST);
+  const u32 rounded = pair_fma(binade, OFFSET | 0x80008000, pair_fma(binade, OFFSET, pair));
+  constexpr bool SATURATES = PRECISION == W4A4 && ROUNDING == FLOOR;
+  return SATURATES ? pair_clamp(rounded, 0x40C040C0) : rounded;
 }
 
-DEVICE Octet quantize_octet(const RawOctet& raw) {
-  Octet q;
-  q.scale = own_scale(raw);
+DEVICE Octet quantize_under(u32 scale, const RawOctet& raw) {
+  Octet q = {{}, scale};
   if (A_TYPE == FP4) {
     u32 strided[4];
-    decode_to_bf16(raw.low.x, folded_factor(127), strided);
-    UNROLL for (int j = 0; j < 4; j++)
+    decode_unscaled<BF16>(raw.low.x, strided);
+  UNROLL for (int j = 0; j < 4; j++)
       q.pairs[j] = permute(strided[j % 2 * 2], strided[j % 2 * 2 + 1], j < 2 ? 0x5410 : 0x7632);
     return q;
   }
-  q.scale = max(q.scale, __shfl_xor_sync(ALL_LANES, q.scale, 1));
-  q.scale = max(q.scale, __shfl_xor_sync(ALL_LANES, q.scale, 2));
-  const u32 inverse = (254 - q.scale) * (BOTH_HALVES << 7);
+  const u32 inverse = (254 - scale) * (BOTH_HALVES << 7);
   UNROLL for (int j = 0; j < 4; j++)
-    q.pairs[j] = round_to_fp4(pair_mul(bf16_pair(raw, j), inverse));
+    q.pairs[j] = round_to_elements(pair_mul(bf16_pair(raw, j), inverse));
   return q;
 }
 
-// The octet's true values, paired as `decode_to_bf16` pairs the weights.
-DEVICE uint4 to_mma_operand(const Octet& q) {
-  const u32 scale = scale_pair(q.scale);
-  return make_uint4(pair_mul(permute(q.pairs[0], q.pairs[2], 0x5410), scale),
-                    pair_mul(permute(q.pairs[0], q.pairs[2], 0x7632), scale),
-                    pair_mul(permute(q.pairs[1], q.pairs[3], 0x5410), scale),
-                    pair_mul(permute(q.pairs[1], q.pairs[3], 0x7632), scale));
+// Four neighbouring lanes must take the four octets of one block, and whole warps must call.
+DEVICE u32 block_scale(const RawOctet& raw) {
+  u32 scale = own_scale(raw);
+  if (A_TYPE == FP4 || PRECISION == W4A16) return scale;
+  scale = max(scale, __shfl_xor_sync(ALL_LANES, scale, 1));
+  return max(scale, __shfl_xor_sync(ALL_LANES, scale, 2));
+}
+
+DEVICE Octet quantize_octet(const RawOctet& raw) { return quantize_under(block_scale(raw), raw); }
+
+// The values that are multiplied, with j and j + 4 paired as `decode` pairs the weights. They are
+// fp16 if W4A16 is given that, and otherwise bf16. As `block_scale`, this is for whole warps.
+DEVICE uint4 to_mma_operand(const RawOctet& raw) {
+  u32 pairs[4];
+  const Octet q = quantize_octet(raw);
+  UNROLL for (int j = 0; j < 4; j++) {
+    const uint4& half = j < 2 ? raw.low : raw.high;
+    if (PRECISION != W4A16) pairs[j] = pair_mul(q.pairs[j], scale_pair(q.scale));
+    else if (A_TYPE != FP32) pairs[j] = word(raw.low, j);
+    else
+      pairs[j] = to_bf16_pair(__uint_as_float(word(half, j % 2 * 2)),
+                              __uint_as_float(word(half, j % 2 * 2 + 1)));
+  }
+  return make_uint4(permute(pairs[0], pairs[2], 0x5410), permute(pairs[0], pairs[2], 0x7632),
+                    permute(pairs[1], pairs[3], 0x5410), permute(pairs[1], pairs[3], 0x7632));
 }

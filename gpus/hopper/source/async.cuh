@@ -90,7 +90,15 @@ DEVICE u64 swizzled_operand(u32 address) {
 
 DEVICE void wgmma_fence() { asm volatile("wgmma.fence.sync.aligned;" ::: "memory"); }
 DEVICE void wgmma_commit() { asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory"); }
-DEVICE void wgmma_wait() { asm volatile("wgmma.wait_group.sync.aligned 0;" ::: "memory"); }
+
+// Until all but the latest PENDING commits have ended.
+template <int PENDING = 0>
+DEVICE void wgmma_wait() {
+  asm volatile("wgmma.wait_group.sync.aligned %0;" ::"n"(PENDING) : "memory");
+}
+
+// Lets wgmma read what ordinary stores and `copy16` have put into shared memory.
+DEVICE void publish_to_wgmma() { asm volatile("fence.proxy.async.shared::cta;" ::: "memory"); }
 
 // Keeps the compiler from moving the work on a register across a wgmma fence or wait.
 DEVICE void pin(float& x) { asm volatile("" : "+f"(x)::"memory"); }

@@ -37,6 +37,7 @@ constexpr u32 MAX_REFERENCE = 190;
 struct StepScales {
   u32 reference, drops[2];
 
+  StepScales() = default;
   DEVICE StepScales(u32 first, u32 second) {
     reference = pair_max_u16(pair_max_u16(first, second), MIN_REFERENCE * BOTH_HALVES);
     reference = pair_max_u16(reference, __shfl_xor_sync(ALL_LANES, reference, 1));
@@ -45,10 +46,7 @@ struct StepScales {
     drops[1] = reference - second;
   }
 
-  DEVICE u32 reference_of(int row) const { return row ? reference >> 16 : reference & 0xFFFF; }
-  DEVICE u32 drop(int half, int row) const {
-    return row ? drops[half] >> 16 : drops[half] & 0xFFFF;
-  }
+  DEVICE u32 drop(int half, int row) const { return half_of(drops[half], row); }
 
   // Whether any drop or reference is above its limit: each sum then carries into bit 8.
   DEVICE bool out_of_range() const {

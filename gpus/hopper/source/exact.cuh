@@ -8,7 +8,7 @@
 template <int COUNT>
 DEVICE void exact_sums(const Args& args, float (&sums)[COUNT][2], int first_token, int lane_row,
                        int first_step, int end_step, int stride) {
-  constexpr int BATCH = 2;  // blocks in flight
+  constexpr int BATCH = 4 / COUNT;  // blocks in flight
   const int g = threadIdx.x % 32 / 4, t = threadIdx.x % 4, blocks = args.k / 32;
   const int token = min(first_token + g, args.m - 1);
   UNROLL for (int i = 0; i < COUNT; i++)
@@ -29,7 +29,7 @@ DEVICE void exact_sums(const Args& args, float (&sums)[COUNT][2], int first_toke
       }
       UNROLL for (int b = 0; b < BATCH; b++) {
         if (first + b >= blocks) break;
-        const uint4 a = to_mma_operand(quantize_octet(raw[b]));
+        const uint4 a = to_mma_operand(raw[b]);
         UNROLL for (int i = 0; i < COUNT; i += 2) {
           u32 upper[4], lower[4];
           decode_any_scale(codes[b][i], scales[b][i], upper);

@@ -20,30 +20,18 @@ DEVICE const u8* weight_piece(const Args& args, int row, int block) {
   return args.b + row * args.b_stride + block * BLOCK_PITCH;
 }
 
+// All ones in each half whose byte is within the limit. Any other carries into bit 8.
+DEVICE u32 at_most(u32 bytes, u32 limit) {
+  return (~(bytes + (255 - limit) * BOTH_HALVES) >> 8 & BOTH_HALVES) * 0xFFFF;
+}
+
+DEVICE bool is_zero(const uint4& piece) {
+  return !((piece.x | piece.y | piece.z | piece.w) & 0x77777777);
+}
+
 // 2^(scale - 127) in both halves of a bf16 pair. Bit 6 makes 0 a subnormal and 255 a NaN.
 DEVICE u32 scale_pair(u32 scale) {
   return (scale << 7 | (scale - 1 >= NAN_SCALE - 1 ? 0x40 : 0)) * BOTH_HALVES;
-}
-
-// A code `s e e m` laid into a bf16 as `s 000000ee m000000` is its value times 2^-126, the
-// subnormal 0.5 included. One integer multiply puts a copy of the nibble under each of the two
-// fields. Pair j holds values j and j + 4 of the octet, times 2^-126 * factor.
-DEVICE void decode_to_bf16(u32 octet, u32 factor, u32 (&pairs)[4]) {
-  UNROLL for (int j = 0; j < 4; j++) {
-    const u32 codes = j < 2 ? octet : octet >> 8;
-    const u32 copies = j % 2 ? (codes & 0x00F000F0) * 0x0104 : (codes & 0x000F000F) * 0x1040;
-    pairs[j] = pair_mul(copies & 0x81C081C0, factor);
-  }
-}
-
-// Up to this scale, 2^126 times it is a bf16, and decoding needs a single multiply.
-constexpr u32 MAX_FOLDED_SCALE = 128;
-DEVICE u32 folded_factor(u32 scale) { return (scale + 126) * (BOTH_HALVES << 7); }
-
-DEVICE void decode_any_scale(u32 octet, u32 scale, u32 (&pairs)[4]) {
-  decode_to_bf16(octet, folded_factor(127), pairs);
-  UNROLL for (int j = 0; j < 4; j++)
-    pairs[j] = pair_mul(pairs[j], scale_pair(scale));
 }
 
 // e5m2 holds every e2m1 value times 2^13 down to 2^-13 as a normal number. So a group of blocks

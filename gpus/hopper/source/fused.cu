@@ -18,7 +18,9 @@
 
 constexpr int ROW_WARPS = ROWS / 32;
 constexpr int THREADS = ROW_WARPS * SLICES * 32;
-constexpr int UNIT_BYTES = 256;  // of one token, as bf16
+// fp16 has more digits than bf16 and too little range for the weights, so it is cut into two bf16.
+constexpr int TERMS = PRECISION == W4A16 && A_TYPE == FP16 ? 2 : 1;
+constexpr int UNIT_BYTES = 256 * TERMS;  // of one token
 
 struct Unit {
   uint4 pieces[4];  // rows g + 8i
@@ -63,6 +65,17 @@ struct WeightStream {
   }
 };
 
+// The first 8 bits of each fp16's 11, or the last 3. An infinity is all in the first term.
+DEVICE u32 bf16_term(u32 pair, int term) {
+  u32 bits[2];
+  UNROLL for (int i = 0; i < 2; i++) {
+    const float x = from_fp16(pair >> 16 * i);
+    const float first = __uint_as_float(__float_as_uint(x) & 0xFFFF0000);
+    bits[i] = __float_as_uint(term == 0 ? x : x == first ? 0 : x - first);
+  }
+  return TERMS == 1 ? pair : permute(bits[0], bits[1], 0x7632);
+}
+
 // Brings the block's part of A into shared memory. Half a warp takes one unit at a time, and keeps
 // to one token. The tokens count as a power of two, which spares a division.
 struct Quantizer {
@@ -101,9 +114,13 @@ struct Quantizer {
     NO_UNROLL for (;; locate(args), load()) {
       uint4 operands[BATCH];
       UNROLL for (int i = 0; i < BATCH; i++)
-        operands[i] = to_mma_operand(quantize_octet(raw[i]));
-      UNROLL for (int i = 0; i < BATCH; i++, unit += stride)
-        if (unit < units) *(uint4*)(place + unit * UNIT_BYTES) = operands[i];
+        operands[i] = to_mma_operand(raw[i]);
+      UNROLL for (int i = 0; i < BATCH; i++, unit += stride) {
+        const uint4& v = operands[i];
+        UNROLL for (int term = 0; term < TERMS && unit < units; term++)
+          *(uint4*)(place + unit * UNIT_BYTES + term * 256) = make_uint4(
+              bf16_term(v.x, term), bf16_term(v.y, term), bf16_term(v.z, term), bf16_term(v.w, term));
+      }
       if (!__any_sync(ALL_LANES, unit < units)) return;
     }
   }
@@ -118,11 +135,12 @@ DEVICE void multiply(Sums& sums, const Unit& unit, const u8* const (&operands)[T
     u32 weights[4][4];
     UNROLL for (int i = 0; i < 4; i++) {
       const u32 scale = i < 2 ? unit.scales[i] & 0xFF : unit.scales[i - 2] >> 8;
-      if (FOLDED) decode_to_bf16(word(unit.pieces[i], w), folded_factor(scale), weights[i]);
+      if (FOLDED) decode<BF16>(word(unit.pieces[i], w), folded_factors<BF16>(scale * BOTH_HALVES), weights[i]);
       else decode_any_scale(word(unit.pieces[i], w), scale, weights[i]);
     }
-    UNROLL for (int c = 0; c < TOKENS / 8; c++) {
-      const uint4 a = *(const uint4*)(operands[c] + offset + w * 64);
+    UNROLL for (int part = 0; part < TOKENS / 8 * TERMS; part++) {
+      const int c = part / TERMS;
+      const uint4 a = *(const uint4*)(operands[c] + offset + part % TERMS * 256 + w * 64);
       UNROLL for (int i = 0; i < 4; i++) {
         const int r = i % 2, j = i / 2 * 2;
         mma_bf16(sums[r][c], weights[2 * r] + j, weights[2 * r + 1] + j, word(a, j),
@@ -140,7 +158,7 @@ DEVICE bool scales_fold(const Unit& unit) {
 
 // Grid: (token tiles * splits, row tiles), in clusters of `splits`. Shared memory holds a barrier,
 // then A, then the reduction's sums.
-extern "C" __global__ void __launch_bounds__(THREADS)
+extern "C" __global__ void __launch_bounds__(THREADS, THREADS > 256 ? 1 : 2)
     f4gemm_fused(const __grid_constant__ Args args) {
   extern __shared__ __align__(16) u8 shared[];
   const int warp = warp_index(), g = threadIdx.x % 32 / 4, t = threadIdx.x % 4;

@@ -1,37 +1,33 @@
-// One phase of wgmma.cu's loop: a warpgroup multiplies 64 rows by the tile's tokens over one step.
+// One phase of fp8_loop.cuh: a warpgroup multiplies 64 rows by the tile's tokens over one step.
 #pragma once
 #include "e5m2.cuh"
-#include "ring.cuh"
-#include "wgmma_instruction.cuh"
+#include "sums.cuh"
 
-constexpr int CHUNKS = TOKENS / 8;
-using Fragment = float[CHUNKS * 4];  // [8 tokens][2 rows][2 tokens]
+// The pieces that a lane decodes: blocks t and t + 4, the *halves* of a step, of its two rows.
+struct Pieces {
+  u32 first;  // the lane's first piece
+  int phase;
 
-// Where a lane finds its operands in any stage.
-struct Lane {
-  u32 pieces, scales, scale_selector;
-
-  DEVICE Lane(int row, int t)
-      : pieces(WEIGHTS_AT + row / 16 * 2048 + t * 256 + staggered(row % 16, t) * 16),
-        scales(SCALES_AT + row / 32 * 256 + t * 64 + row % 16 * 4),
-        scale_selector(0x0400 + row / 16 % 2 * 0x0101) {
-    pin(pieces), pin(scales), pin(scale_selector);  // or they are worked out again in every step
+  DEVICE u32 at(u32 stage, int half, int row) const {
+    return stage + (first ^ (2 * phase + row) * 16) + half * 1024;
   }
-
-  DEVICE uint4 piece(u32 stage, int row, int half) const {
-    return load_shared16(stage + (pieces ^ row * 16) + half * 1024);
-  }
-
-  // `blocks_left` counts from the lane's first. The scale bytes past it are padding.
-  DEVICE StepScales step_scales(u32 stage, int phase, int blocks_left) const {
-    const uint2 words = load_shared8(stage + scales + phase * 8);
-    auto of_half = [&](int half) {
-      const u32 bytes = permute(words.x, words.y, scale_selector + half * 0x0202);
-      return blocks_left > 4 * half ? bytes & 0x00FF00FF : 0;
-    };
-    return StepScales(of_half(0), of_half(1));
+  DEVICE uint4 load(u32 stage, int half, int row) const {
+    return load_shared16(at(stage, half, row));
   }
 };
+
+// Two words of one row's piece go into the operands of two wgmmas.
+DEVICE void decode_words(const E5m2Table& table, const uint2& words, int row, u32 (*weights)[4]) {
+  UNROLL for (int w = 0; w < 2; w++) {
+    u32 &low = weights[0][2 * w + row], &high = weights[1][2 * w + row];
+    table.decode(w ? words.y : words.x, low, high);
+    pin(low), pin(high);
+  }
+}
+
+DEVICE float2 powers_of_two(u32 scales) {
+  return {__uint_as_float(scales << 23), __uint_as_float(scales >> 16 << 23)};
+}
 
 // Warpgroups that issue together also finish together, and then the tensor cores idle while all of
 // them decode. Taking turns keeps them apart.
@@ -51,19 +47,35 @@ struct Turns {
   }
 };
 
-// A bit for each of the lane's rows that e5m2 gets wrong in this phase. All-zero blocks are fine
+// A *stray* block lies too far below its row's reference for e5m2. The warp multiplies its strays
+// apart, under references of their own, and leaves zeros in their place. All-zero blocks are fine
 // under any scale, and checkpoints do hold them.
-DEVICE u32 lost_rows(u32 stage, const Lane& lane, int phase, int blocks_left) {
-  const StepScales scales = lane.step_scales(stage, phase, blocks_left);
-  u32 lost = 0;
-  NO_UNROLL for (int i = 0; i < 4; i++) {
-    const int row = i % 2, half = i / 2;
-    const uint4 piece = lane.piece(stage, 2 * phase + row, half);
-    const u32 drop = (half ? scales.drops[1] : scales.drops[0]) >> 16 * row & 0xFFFF;
-    const bool too_small = drop > MAX_DROP && (piece.x | piece.y | piece.z | piece.w) & 0x77777777;
-    lost |= (too_small || scales.reference_of(row) > MAX_REFERENCE) << (2 * phase + row);
+DEVICE void take_out_strays(Fragment& sums, u32 stage, const Pieces& pieces,
+                            const StepScales& scales) {
+  u32 left[2] = {};  // for each half, all ones in the place of a row that has a stray
+  UNROLL for (int i = 0; i < 4; i++)
+    if (!is_zero(pieces.load(stage, i / 2, i % 2)) && scales.drop(i / 2, i % 2) > MAX_DROP)
+      left[i / 2] |= 0xFFFFu << i % 2 * 16;
+  while (__any_sync(ALL_LANES, left[0] | left[1])) {
+    const StepScales lower(scales.reference - scales.drops[0] & left[0],
+                           scales.reference - scales.drops[1] & left[1]);
+    NO_UNROLL for (int quarter = 0; quarter < 4; quarter++) {
+      const int half = quarter / 2;
+      const u32 drops = half ? lower.drops[1] : lower.drops[0];
+      const u32 taken = (half ? left[1] : left[0]) & at_most(drops, MAX_DROP);
+      if (!__any_sync(ALL_LANES, taken)) continue;
+      u32 weights[2][4];
+      UNROLL for (int row = 0; row < 2; row++) {
+        const u32 at = pieces.at(stage, half, row);
+        const uint2 words = half_of(taken, row) ? load_shared8(at + quarter % 2 * 8) : uint2{};
+        if (half_of(taken, row) && quarter % 2) store_shared16(at, {});
+        decode_words(E5m2Table(half_of(drops, row)), words, row, weights);
+      }
+      multiply_by_warp(sums, stage, 4 * quarter, weights, powers_of_two(lower.reference));
+    }
+    UNROLL for (int half = 0; half < 2; half++)
+      left[half] &= ~at_most(lower.drops[half], MAX_DROP);
   }
-  return lost;
 }
 
 // What the tensor cores found in one phase, in units of each row's reference scale.
@@ -71,27 +83,15 @@ struct Product {
   Fragment values;
   u32 reference;
 
-  DEVICE void add_to(Fragment& sums) const {
-    const float factors[2] = {__uint_as_float(reference << 23),
-                              __uint_as_float(reference >> 16 << 23)};
-    UNROLL for (int i = 0; i < CHUNKS * 4; i++)
-      sums[i] = fmaf(values[i], factors[i / 2 % 2], sums[i]);
-  }
-
   // Decodes all the weights first, so that the eight wgmmas run back to back.
-  DEVICE void start(u32 stage, const Lane& lane, int phase, const StepScales& scales,
-                    const Turns& turns) {
+  DEVICE void start(u32 stage, const Pieces& pieces, const StepScales& scales, const Turns& turns) {
     u32 weights[8][4];
     UNROLL for (int i = 0; i < 4; i++) {
-      const int row = i % 2, half = i / 2;
-      const uint4 piece = lane.piece(stage, 2 * phase + row, half);
+      const int half = i / 2, row = i % 2;
+      const uint4 piece = pieces.load(stage, half, row);
       const E5m2Table table(scales.drop(half, row));
-      UNROLL for (int w = 0; w < 4; w++) {
-        u32& low = weights[4 * half + w / 2 * 2][w % 2 * 2 + row];
-        u32& high = weights[4 * half + w / 2 * 2 + 1][w % 2 * 2 + row];
-        table.decode(word(piece, w), low, high);
-        pin(low), pin(high);
-      }
+      decode_words(table, {piece.x, piece.y}, row, weights + 4 * half);
+      decode_words(table, {piece.z, piece.w}, row, weights + 4 * half + 2);
     }
     reference = scales.reference;
     const u64 tokens = swizzled_operand(stage);
@@ -99,14 +99,17 @@ struct Product {
     wgmma_fence();
     wgmma_set(values, weights[0], tokens);
     UNROLL for (int i = 1; i < 8; i++)
-      wgmma_add(values, weights[i], tokens + (i / 4 * TOKENS * 128 + i % 4 * 32) / 16);
+      wgmma_add(values, weights[i], tokens + chunk_at(0, 2 * i) / 16);
     wgmma_commit();
     turns.pass();
   }
 
   DEVICE void finish() {
     wgmma_wait();
-    UNROLL for (float& value : values)
-      pin(value);
+    pin(values);
+  }
+
+  DEVICE void add_to(Fragment& sums) const {
+    add_scaled<CHUNKS * 4>(sums, values, powers_of_two(reference));
   }
 };

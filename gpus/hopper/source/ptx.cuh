@@ -10,6 +10,21 @@ DEVICE u32 permute(u32 low, u32 high, u32 selector) {
   return d;
 }
 
+// The bits of `a` where `mask` has a 1, and those of `b` elsewhere.
+DEVICE u32 blend(u32 a, u32 b, u32 mask) {
+  u32 d;
+  asm("lop3.b32 %0, %1, %2, %3, 0xE4;" : "=r"(d) : "r"(a), "r"(b), "r"(mask));
+  return d;
+}
+
+// One half of a pair in both halves. Arithmetic on pairs does this to an operand for free.
+DEVICE u32 both_halves(u32 pair, int half) {
+  u16 low, high;
+  asm("mov.b32 {%0, %1}, %2;" : "=h"(low), "=h"(high) : "r"(pair));
+  asm("mov.b32 %0, {%1, %1};" : "=r"(pair) : "h"(half ? high : low));
+  return pair;
+}
+
 // x >> 16 as a dot product, which leaves the shifter's pipe to `permute`.
 DEVICE u32 upper_half(u32 x) {
   u32 d;
@@ -17,7 +32,7 @@ DEVICE u32 upper_half(u32 x) {
   return d;
 }
 
-// Arithmetic on pairs of bf16. Subnormals are kept.
+// Arithmetic on pairs, of bf16 unless the name says otherwise. Subnormals are kept.
 #define PAIR_OPERATION(name, instruction)                       \
   DEVICE u32 name(u32 a, u32 b) {                               \
     u32 d;                                                      \
@@ -26,9 +41,11 @@ DEVICE u32 upper_half(u32 x) {
   }
 PAIR_OPERATION(pair_mul, "mul.rn.bf16x2")
 PAIR_OPERATION(pair_max, "max.bf16x2")
-PAIR_OPERATION(pair_max_magnitude, "max.NaN.xorsign.abs.bf16x2")  // the sign is garbage
+PAIR_OPERATION(pair_max_magnitude, "max.NaN.xorsign.abs.bf16x2")  // the sign is arbitrary
 PAIR_OPERATION(pair_clamp, "min.xorsign.abs.bf16x2")              // a to [-b, b]
+PAIR_OPERATION(pair_mul_fp16, "mul.rn.f16x2")
 PAIR_OPERATION(pair_max_u16, "max.u16x2")
+PAIR_OPERATION(pair_min_u16, "min.u16x2")
 
 DEVICE u32 pair_fma(u32 a, u32 b, u32 c) {
   u32 d;
@@ -117,6 +134,22 @@ DEVICE uint4 load_shared16(u32 address) {
   return v;
 }
 
+DEVICE void store_shared16(u32 address, const uint4& v) {
+  asm volatile("st.shared.v4.u32 [%0], {%1, %2, %3, %4};" ::"r"(address), "r"(v.x), "r"(v.y),
+               "r"(v.z), "r"(v.w)
+               : "memory");
+}
+
+// Lanes 8i to 8i + 7 point at the eight 16-byte rows of matrix i. Lane (g, t) = (lane / 4, lane %
+// 4) gets word t of row g of each matrix.
+DEVICE uint4 load_matrices(u32 address) {
+  uint4 v;
+  asm volatile("ldmatrix.sync.aligned.m8n8.x4.shared.b16 {%0, %1, %2, %3}, [%4];"
+               : "=r"(v.x), "=r"(v.y), "=r"(v.z), "=r"(v.w)
+               : "r"(address));
+  return v;
+}
+
 // Named barriers open once `threads` have come, whether those wait or not. 0 is `__syncthreads`.
 DEVICE void named_sync(int name, int threads) {
   asm volatile("bar.sync %0, %1;" ::"r"(name), "r"(threads) : "memory");
@@ -129,12 +162,17 @@ DEVICE void named_arrive(int name, int threads) {
 DEVICE void cluster_arrive() { asm volatile("barrier.cluster.arrive.relaxed;" ::: "memory"); }
 DEVICE void cluster_wait() { asm volatile("barrier.cluster.wait;" ::: "memory"); }
 
-// sum[16 weight rows, 8 tokens] += 16 values of K. Lane (g, t) = (lane / 4, lane % 4) brings four
-// values each of rows g (`upper`) and g + 8 (`lower`) and of token g. It holds the sums of row g
-// with tokens 2t and 2t + 1, then those of row g + 8.
-DEVICE void mma_bf16(float* sum, const u32* upper, const u32* lower, u32 token0, u32 token1) {
-  asm("mma.sync.aligned.m16n8k16.row.col.f32.bf16.bf16.f32 "
-      "{%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};"
-      : "+f"(sum[0]), "+f"(sum[1]), "+f"(sum[2]), "+f"(sum[3])
-      : "r"(upper[0]), "r"(lower[0]), "r"(upper[1]), "r"(lower[1]), "r"(token0), "r"(token1));
-}
+// sum[16 weight rows, 8 tokens] += 32 bytes of K. Lane (g, t) brings two words each of rows g
+// (`upper`) and g + 8 (`lower`) and of token g. It holds the sums of row g with tokens 2t and
+// 2t + 1, then those of row g + 8.
+#define MMA(name, shape, types)                                                                  \
+  DEVICE void name(float* sum, const u32* upper, const u32* lower, u32 token0, u32 token1) {     \
+    asm("mma.sync.aligned." shape ".row.col.f32." types                                          \
+        ".f32 {%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};"                   \
+        : "+f"(sum[0]), "+f"(sum[1]), "+f"(sum[2]), "+f"(sum[3])                                 \
+        : "r"(upper[0]), "r"(lower[0]), "r"(upper[1]), "r"(lower[1]), "r"(token0), "r"(token1)); \
+  }
+MMA(mma_bf16, "m16n8k16", "bf16.bf16")
+MMA(mma_fp16, "m16n8k16", "f16.f16")
+MMA(mma_e5m2, "m16n8k32", "e5m2.e5m2")
+MMA(mma_e4m3, "m16n8k32", "e5m2.e4m3")  // the weights are e5m2 still

@@ -1,7 +1,7 @@
 // `quantize`: floats to packed codes and scale bytes. A thread takes one octet.
 #include "activations.cuh"
 
-// Times 2^-126, a value's three magnitude bits are bits 8 to 6 (see `decode_to_bf16`). The sign
+// Times 2^-126, a value's three magnitude bits are bits 8 to 6 (see halves.cuh). The sign
 // comes from the input, since rounding loses that of a zero.
 DEVICE u32 encode(const Octet& q, const RawOctet& raw) {
   u32 codes = 0;

@@ -54,7 +54,7 @@ struct Reduction {
     };
     sync();
     if (args.splits == 1) {
-      UNROLL_TWICE for (int four = threadIdx.x; four < fours; four += THREADS)
+    UNROLL_TWICE for (int four = threadIdx.x; four < fours; four += THREADS)
         store(four, over_slices(four));
       return;
     }

@@ -1,10 +1,10 @@
-// wgmma.cu's tiles, its ring of stages in shared memory, and the producer that fills the ring.
+// wgmma.cu's tiles, and its ring of stages in shared memory.
 //
-// A stage holds one *step*, 256 values of K:
+// A stage holds one *step* of K, which is STEP_BLOCKS blocks:
 //
-//   tokens   [2, TOKENS, 128 bytes]           one bulk copy of what stage.cu wrote
-//   weights  [ROWS / 16, 8 blocks, 16 rows]   16-byte pieces, with the rows `staggered`
-//   scales   [ROWS / 32, 256 bytes]           as they lie in memory
+//   tokens   [lines, TOKENS, 128 bytes]          16-byte chunks XORed with token % 8, for wgmma
+//   weights  [ROWS / 16, STEP_BLOCKS, 16 rows]   16-byte pieces, with the rows `staggered`
+//   scales   [ROWS / 32, 256 bytes]              as they lie in memory, always for 8 blocks
 #pragma once
 #include "format.cuh"
 #include "reduction.cuh"
@@ -16,16 +16,44 @@ constexpr int PRODUCERS = 128;
 
 constexpr int INBOX_BARRIER_AT = STAGES * 16;  // after the ring's own
 constexpr int RING_AT = 1024;                  // wgmma's swizzle repeats at this distance
-constexpr int WEIGHTS_AT = TOKENS * 256;
-constexpr int SCALES_AT = WEIGHTS_AT + ROWS * 128;
+constexpr int TOKEN_BYTES = STEP_BLOCKS * 4 * TOKEN_BITS;
+constexpr int LINE_PITCH = TOKENS * 128;
+constexpr int WEIGHTS_AT = TOKENS * TOKEN_BYTES;
+constexpr int SCALES_AT = WEIGHTS_AT + ROWS * STEP_BLOCKS * 16;
 constexpr int STAGE_BYTES = SCALES_AT + (ROWS * 8 + 1023) / 1024 * 1024;
 static_assert(STAGES % SLICES == 0, "a barrier's parity misleads a consumer that skips a lap");
 
-// Where a row's piece stands among the 16 of its block. Eight lanes that read together, two rows
-// of four blocks, then use different banks.
+// Where a row's piece stands among the 16 of its block, so that the eight pieces that are read
+// together use different banks: two rows of four blocks for fp8, and else eight rows of one.
 DEVICE int staggered(int row, int block) {
-  return row ^ (PHASES == 2 ? block % 4 : block % 2 + block / 2 % 2 * 4);
+  if (TOKEN_BITS == 16) return row % 16 ^ row / 8 % LANE_ROWS;
+  return row % 16 ^ (PHASES == 2 ? block % 4 : block % 2 + block / 2 % 2 * 4);
 }
+
+// These two count from the start of a stage.
+DEVICE u32 piece_at(u32 row, u32 block) {
+  return WEIGHTS_AT + (row / 16 * STEP_BLOCKS + block) * 256 + staggered(row, block) * 16;
+}
+DEVICE u32 chunk_at(u32 token, u32 chunk) {
+  return chunk / 8 * LINE_PITCH + token * 128 + (chunk ^ token) % 8 * 16;
+}
+
+// Reads a lane's scales: those of block t, in either half of the eight, for two rows.
+struct LaneScales {
+  u32 at, selector;
+
+  DEVICE LaneScales(int row, int t)
+      : at(SCALES_AT + row / 32 * 256 + t * 64 + row % 16 * 4),
+        selector(0x0400 + row / 16 % 2 * 0x0101) {
+    pin(at), pin(selector);  // or they are worked out again in every step
+  }
+  DEVICE uint2 load(u32 stage, int phase) const { return load_shared8(stage + at + phase * 8); }
+
+  // A row in each half of the result. Bytes past the end of K are padding, and count as 0.
+  DEVICE u32 pick(const uint2& words, int half, bool present) const {
+    return present ? permute(words.x, words.y, selector + half * 0x0202) & 0x00FF00FF : 0;
+  }
+};
 
 // A position in the ring. `full` completes when a stage has landed, `empty` when it has been used.
 struct Ring {
@@ -53,7 +81,7 @@ struct Schedule {
         stride(per_split(args, gridDim.x)),
         token_tiles(ceil_div(args.m, TOKENS)),
         row_tiles(ceil_div(args.n, ROWS)),
-        steps(ceil_div(args.k, 256)),
+        steps(ceil_div(args.k, 32 * STEP_BLOCKS)),
         first_step(split_start(args, steps, rank)),
         end_step(split_start(args, steps, rank + 1)) {}
 
@@ -68,69 +96,3 @@ struct Schedule {
     return make_int2((band * BAND + within % height) * TOKENS, within / height * ROWS);
   }
 };
-
-// One producer thread's part of a tile's weights: one piece in every 16 rows, and 16 scale bytes.
-struct WeightCopies {
-  const u8* pieces;
-  const u8* scales;
-  i64 group_pitch;
-  int groups, piece_steps;  // how many groups of 16 rows, and how many steps, have this piece
-  bool has_scales;
-
-  DEVICE WeightCopies(const Args& args, int first_row, int thread) {
-    const int row = first_row + thread % 16, block = thread / 16,
-              scale_row = first_row + block * 32;
-    pieces = weight_piece(args, row, block);
-    scales = args.b_scale + scale_row * args.b_scale_stride + thread % 16 * 16;
-    group_pitch = 16 * args.b_stride;
-    groups = (args.n - row + 15) >> 4;
-    piece_steps = (args.k / 32 - block + 7) / 8;
-    has_scales = block < ROWS / 32 && scale_row < args.n;
-  }
-
-  DEVICE void warm(int step) const {
-    const u8* piece = pieces + (u32)step * (8 * BLOCK_PITCH);
-    UNROLL for (int group = 0; group < ROWS / 16; group++, piece += group_pitch)
-      if (group < groups && step < piece_steps) prefetch(piece);
-    if (has_scales) prefetch(scales + (u32)step * 256);
-  }
-
-  // Pieces past N or K become zeros.
-  DEVICE void start(u32 stage, int step, int thread) const {
-    const u8* piece = pieces + (u32)step * (8 * BLOCK_PITCH);
-    const u32 place = stage + WEIGHTS_AT + staggered(thread, thread / 16) * 16;
-    const int present = step < piece_steps ? groups : 0;
-    UNROLL for (int group = 0; group < ROWS / 16; group++, piece += group_pitch)
-      copy16(place + group * 2048, piece, group < present);
-    if (thread < ROWS / 2)
-      copy16(stage + SCALES_AT + thread * 16, scales + (u32)step * 256, has_scales);
-  }
-};
-static_assert(ROWS / 2 <= PRODUCERS, "one thread copies 16 scale bytes");
-
-DEVICE void produce(const Args& args, u32 shared) {
-  const int thread = threadIdx.x - CONSUMERS;
-  const Schedule schedule(args);
-  int warm_end = min(schedule.end_step, schedule.first_step + args.prefetch_steps);
-  Ring ring = {shared, 0, 1};  // on the first lap, the wait for parity 1 returns at once
-  NO_UNROLL for (int tile = schedule.first_tile; tile < schedule.tiles(); tile += schedule.stride) {
-    const int2 corner = schedule.corner(tile);
-    const WeightCopies copies(args, corner.y, thread);
-    const u8* tokens = args.staged + (i64)corner.x * schedule.steps * 256;
-    NO_UNROLL for (int step = schedule.first_step; step < warm_end; step++)
-      copies.warm(step);
-    warm_end = 0;
-    await_predecessor();  // only now, so that the copies follow at once
-    NO_UNROLL for (int step = schedule.first_step; step < schedule.end_step;
-                   step++, ring.advance(1)) {
-      barrier_wait(ring.empty(), ring.parity);
-      if (thread == 0) {
-        expect_bytes(ring.full(), WEIGHTS_AT);
-        copy_bulk(ring.stage(), tokens + (i64)step * WEIGHTS_AT, WEIGHTS_AT, ring.full());
-      }
-      copies.start(ring.stage(), step, thread);
-      arrive_after_copies(ring.full());
-    }
-  }
-  finish_copies();
-}

@@ -1,7 +1,10 @@
-// The float32 sums that a lane of wgmma.cu holds, and what becomes of them after the last step.
+// The float32 sums that a lane of wgmma.cu holds.
 #pragma once
-#include "exact.cuh"
-#include "phase.cuh"
+#include "ring.cuh"
+#include "wgmma_instruction.cuh"
+
+constexpr int CHUNKS = TOKENS / 8;
+using Fragment = float[CHUNKS * 4];  // [8 tokens][2 rows][2 tokens]
 
 struct alignas(4 * LANE_ROWS) RowSums {
   float values[LANE_ROWS];
@@ -27,61 +30,31 @@ struct Sums {
   }
 };
 
-DEVICE float token_scale(const Args& args, int token) {
-  return __uint_as_float(load4(args.token_scale + 4ll * token));
+DEVICE void pin(Fragment& values) {
+  UNROLL for (float& value : values)
+    pin(value);
 }
 
-// The scales that stage.cu gave a tile's tokens, dealt out over the lanes.
-struct TokenScales {
-  static constexpr bool FIT_EARLY = TOKENS <= 96;  // beside the sums, while those are worked out
-  float held[(TOKENS + 31) / 32];
+// `factors` are those of a fragment's two rows.
+template <int COUNT>
+DEVICE void add_scaled(float* sums, const float* values, const float2& factors) {
+  UNROLL for (int i = 0; i < COUNT; i++)
+    sums[i] = fmaf(values[i], i / 2 % 2 ? factors.y : factors.x, sums[i]);
+}
 
-  DEVICE static void warm(const Args& args, int first_token) {
-    const int token = first_token + min((int)threadIdx.x % 32 * 8, TOKENS - 1);
-    prefetch_near(args.token_scale + 4ll * token);
-  }
-
-  DEVICE void load(const Args& args, int first_token) {
-    UNROLL for (int i = 0; 32 * i < TOKENS; i++) {
-      held[i] = token_scale(args, first_token + min(32 * i + (int)threadIdx.x % 32, TOKENS - 1));
+// What two wgmmas would do with the stage's tokens from `first_chunk` on, times a factor for each
+// row. `mma.sync` has the same layouts and needs no other warp, so this suits what is rare.
+DEVICE void multiply_by_warp(Fragment& sums, u32 stage, int first_chunk, const u32 (&weights)[2][4],
+                             const float2& factors) {
+  constexpr auto mma = TOKEN_TYPE == FP16 ? mma_fp16 : TOKEN_TYPE == E4M3 ? mma_e4m3 : mma_e5m2;
+  const u32 lane = threadIdx.x % 32, first = stage + chunk_at(lane % 8, first_chunk + lane / 8);
+  UNROLL for (int c = 0; c < CHUNKS; c++) {
+    const uint4 tokens = load_matrices(first + c * 1024);
+    float product[4] = {};
+    UNROLL for (int i = 0; i < 2; i++) {
+      const u32 upper[2] = {weights[i][0], weights[i][2]}, lower[2] = {weights[i][1], weights[i][3]};
+      mma(product, upper, lower, word(tokens, 2 * i), word(tokens, 2 * i + 1));
     }
-  }
-
-  DEVICE void apply(Sums& sums) const {
-    UNROLL for (int i = 0; i < 2 * CHUNKS; i++) {
-      const int c = i / 2, j = i % 2, lane = c % 4 * 8 + threadIdx.x % 4 * 2 + j;
-      const float scale = __shfl_sync(ALL_LANES, held[c / 4], lane);
-      UNROLL for (int row = 0; row < LANE_ROWS; row++)
-        sums.at(c, row, j) *= scale;
-    }
-  }
-
-  DEVICE bool any_lost() const {
-    bool lost = false;
-    UNROLL for (float scale : held)
-      lost |= scale < 0;
-    return lost;
-  }
-};
-
-// Replaces the sums that e5m2 got wrong, and no others, so that a sum's bits depend only on its own
-// row and token. `lost` has a bit for each of the lane's rows.
-DEVICE void redo_lost_sums(const Args& args, Sums& sums, u32 lost, int first_token, int lane_row,
-                           int first_step, int end_step) {
-  lost |= __shfl_xor_sync(ALL_LANES, lost, 1);
-  lost |= __shfl_xor_sync(ALL_LANES, lost, 2);
-  NO_UNROLL for (int chunk = 0; chunk < CHUNKS && first_token + 8 * chunk < args.m; chunk++) {
-    const int token = first_token + 8 * chunk + threadIdx.x % 4 * 2;
-    const u32 redo[2] = {token_scale(args, token) < 0 ? ~0u : lost,
-                         token_scale(args, token + 1) < 0 ? ~0u : lost};
-    if (!__any_sync(ALL_LANES, redo[0] | redo[1])) continue;
-    float exact[LANE_ROWS][2];
-    exact_sums(args, exact, first_token + 8 * chunk, lane_row, first_step, end_step, SLICES);
-    // Registers have no run-time index.
-    UNROLL for (int c = 0; c < CHUNKS; c++) {
-      UNROLL for (int i = 0; i < 2 * LANE_ROWS; i++) {
-        if (c == chunk && redo[i % 2] >> i / 2 & 1) sums.at(c, i / 2, i % 2) = exact[i / 2][i % 2];
-      }
-    }
+    add_scaled<4>(sums + 4 * c, product, factors);
   }
 }

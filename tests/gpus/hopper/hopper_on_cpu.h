@@ -21,6 +21,9 @@ struct int2 {
 struct uint4 {
   unsigned x, y, z, w;
 };
+struct float2 {
+  float x, y;
+};
 struct float4 {
   float x, y, z, w;
 };
@@ -53,6 +56,7 @@ To bit_cast(From x) {
 inline float __uint_as_float(unsigned x) { return bit_cast<float>(x); }
 inline unsigned __float_as_uint(float x) { return bit_cast<unsigned>(x); }
 inline int __clz(int x) { return x ? __builtin_clz(x) : 32; }
+inline int __ffs(int x) { return __builtin_ffs(x); }
 inline float __fmul_rn(float a, float b) { return a * b; }
 
 // ---- Threads
@@ -111,7 +115,8 @@ inline int arrive(Meeting& meeting, const int& count) {
   return round;
 }
 inline void leave(Meeting& meeting, int round, const int& count) {
-  while (!is_over(meeting, round, count)) yield();
+  while (!is_over(meeting, round, count))
+    yield();
 }
 inline void meet(Meeting& meeting, const int& count) {
   leave(meeting, arrive(meeting, count), count);
@@ -127,8 +132,8 @@ inline auto exchange(std::initializer_list<unsigned> words) {
 }
 
 template <class T>
-T __shfl_sync(unsigned, T x, int lane) {
-  return bit_cast<T>(exchange({bit_cast<unsigned>(x)})[lane][0]);
+T __shfl_sync(unsigned, T x, int lane, int width = 32) {
+  return bit_cast<T>(exchange({bit_cast<unsigned>(x)})[(threadIdx.x % 32 & -width) + lane][0]);
 }
 template <class T>
 T __shfl_xor_sync(unsigned all, T x, int mask) {
@@ -136,7 +141,14 @@ T __shfl_xor_sync(unsigned all, T x, int mask) {
 }
 inline unsigned __reduce_max_sync(unsigned, unsigned x) {
   auto* mail = exchange({x});
-  for (int lane = 0; lane < 32; lane++) x = max(x, mail[lane][0]);
+  for (int lane = 0; lane < 32; lane++)
+    x = max(x, mail[lane][0]);
+  return x;
+}
+inline unsigned __reduce_or_sync(unsigned, unsigned x) {
+  auto* mail = exchange({x});
+  for (int lane = 0; lane < 32; lane++)
+    x |= mail[lane][0];
   return x;
 }
 inline bool __any_sync(unsigned all, bool x) { return __reduce_max_sync(all, x); }
@@ -167,11 +179,11 @@ inline u32 permute(u32 low, u32 high, u32 selector) {
   return result;
 }
 
+inline u32 blend(u32 a, u32 b, u32 mask) { return a & mask | b & ~mask; }
+inline u32 both_halves(u32 pair, int half) { return half_of(pair, half) * 0x10001; }
 inline u32 upper_half(u32 x) { return x >> 16; }
 
-inline float half_of(u32 pair, int i) {
-  return __uint_as_float(i ? pair & 0xFFFF0000 : pair << 16);
-}
+inline float bf16_of(u32 pair, int i) { return __uint_as_float(half_of(pair, i) << 16); }
 inline u32 to_bf16(float x) {
   const u32 b = __float_as_uint(x);
   return x != x ? 0x7FFF : b + 0x7FFF + (b >> 16 & 1) >> 16;
@@ -187,8 +199,8 @@ inline float from_fp16(u16 bits) { return bit_cast<_Float16>(bits); }
 #define PAIR_OPERATION(name, expression)                                      \
   inline u32 name(u32 x, u32 y, u32 z = 0) {                                  \
     auto one = [](float a, float b, float c) { return (float)(expression); }; \
-    return to_bf16_pair(one(half_of(x, 0), half_of(y, 0), half_of(z, 0)),     \
-                        one(half_of(x, 1), half_of(y, 1), half_of(z, 1)));    \
+    return to_bf16_pair(one(bf16_of(x, 0), bf16_of(y, 0), bf16_of(z, 0)),     \
+                        one(bf16_of(x, 1), bf16_of(y, 1), bf16_of(z, 1)));    \
   }
 PAIR_OPERATION(pair_mul, a* b)
 PAIR_OPERATION(pair_fma, (double)a* b + c)
@@ -200,17 +212,60 @@ inline u32 pair_max_u16(u32 a, u32 b) {
   return max(a & 0xFFFF, b & 0xFFFF) | max(a >> 16, b >> 16) << 16;
 }
 
-inline void mma_bf16(float* sum, const u32* upper, const u32* lower, u32 token0, u32 token1) {
-  auto* mail = exchange({upper[0], upper[1], lower[0], lower[1], token0, token1});
+inline u32 pair_min_u16(u32 a, u32 b) { return ~pair_max_u16(~a, ~b); }
+inline u32 pair_mul_fp16(u32 a, u32 b) {
+  return to_fp16_pair(from_fp16(a) * from_fp16(b), from_fp16(a >> 16) * from_fp16(b >> 16));
+}
+
+// The tensor cores take 32 bytes of K, of which lane t brings words t and t + 4.
+constexpr int values_in_word(int type) { return type == BF16 || type == FP16 ? 2 : 4; }
+constexpr int weight_type(int token_type) { return token_type == E4M3 ? E5M2 : token_type; }
+
+template <int TYPE>
+float value_in(u32 word, int i) {
+  static const auto values = [] {
+    std::vector<float> all;
+    for (u32 bits = 0; bits < (values_in_word(TYPE) == 2 ? 65536 : 256); bits++) {
+      const float e4m3 =
+          bits % 128 == 127 ? NAN : from_fp16(bits / 128 << 15 | bits % 128 << 7) * 256;
+      all.push_back(TYPE == BF16   ? bf16_of(bits, 0)
+                    : TYPE == E4M3 ? e4m3
+                                   : from_fp16(TYPE == FP16 ? bits : bits << 8));
+    }
+    return all;
+  }();
+  return values[values_in_word(TYPE) == 2 ? half_of(word, i) : word >> 8 * i & 255];
+}
+
+// Adds to a lane's COUNT sums. `token_word(token, w)` gives a token's eight words.
+template <int TYPE, int COUNT, class TokenWord>
+void multiply_add(float* sums, unsigned (*mail)[6], TokenWord token_word) {
+  constexpr int PER_WORD = values_in_word(TYPE);
   const int g = threadIdx.x % 32 / 4, t = threadIdx.x % 4;
-  for (int i = 0; i < 4; i++) {
-    double total = sum[i];
-    for (int k = 0; k < 16; k++)
-      total += (double)half_of(mail[4 * g + k % 8 / 2][i / 2 * 2 + k / 8], k % 2) *
-               half_of(mail[4 * (2 * t + i % 2) + k % 8 / 2][4 + k / 8], k % 2);
-    sum[i] = total;
+  float rows[2][8][PER_WORD];
+  for (int i = 0; i < 16; i++)
+    for (int j = 0; j < PER_WORD; j++)
+      rows[i / 8][i % 8][j] =
+          value_in<weight_type(TYPE)>(mail[4 * g + i % 4][i / 4 % 2 * 2 + i / 8], j);
+  for (int i = 0; i < COUNT; i++) {
+    double total = sums[i];
+    for (int w = 0; w < 8; w++) {
+      const u32 word = token_word(i / 4 * 8 + 2 * t + i % 2, w);
+      for (int j = 0; j < PER_WORD; j++)
+        total += (double)rows[i / 2 % 2][w][j] * value_in<TYPE>(word, j);
+    }
+    sums[i] = total;
   }
 }
+
+template <int TYPE>
+void mma(float* sum, const u32* upper, const u32* lower, u32 token0, u32 token1) {
+  auto* mail = exchange({upper[0], lower[0], upper[1], lower[1], token0, token1});
+  multiply_add<TYPE, 4>(sum, mail,
+                        [&](int token, int w) { return mail[4 * token + w % 4][4 + w / 4]; });
+}
+constexpr auto mma_bf16 = mma<BF16>, mma_fp16 = mma<FP16>, mma_e5m2 = mma<E5M2>,
+               mma_e4m3 = mma<E4M3>;
 
 // ---- Memory
 
@@ -220,7 +275,8 @@ template <class T>
 T& global(const u8* p) {
   require((u64)p % sizeof(T) == 0, "a misaligned access");
   const u64* buffer = buffers;
-  while (buffer[0] && !(buffer[0] <= (u64)p && (u64)p + sizeof(T) <= buffer[1])) buffer += 2;
+  while (buffer[0] && !(buffer[0] <= (u64)p && (u64)p + sizeof(T) <= buffer[1]))
+    buffer += 2;
   require(buffer[0], "an access outside the buffers");
   return *(T*)p;
 }
@@ -253,6 +309,13 @@ T& shared_at(u32 address, Block* block = cpu.thread->block) {
 }
 inline uint2 load_shared8(u32 address) { return shared_at<uint2>(address); }
 inline uint4 load_shared16(u32 address) { return shared_at<uint4>(address); }
+inline void store_shared16(u32 address, const uint4& v) { shared_at<uint4>(address) = v; }
+inline uint4 load_matrices(u32 address) {
+  auto* mail = exchange({address});
+  const int g = threadIdx.x % 32 / 4, t = threadIdx.x % 4;
+  auto of = [&](int matrix) { return shared_at<u32>(mail[8 * matrix + g][0] + 4 * t); };
+  return {of(0), of(1), of(2), of(3)};
+}
 
 // ---- async.cuh
 
@@ -276,14 +339,16 @@ inline void send(int rank, u32 to, const float4& x, u32 barrier) {
 }
 inline void barrier_arrive(u32 at) { arrive_after_copies(at); }
 inline void barrier_wait(u32 at, u32 parity) {
-  while (shared_at<Barrier>(at).parity == parity) yield();
+  while (shared_at<Barrier>(at).parity == parity)
+    yield();
 }
 inline void barrier_wait_for_cluster(u32 at, u32 parity) { barrier_wait(at, parity); }
 inline void copy16(u32 to, const u8* from, bool present) {
   shared_at<uint4>(to) = present ? load16(from) : uint4{};
 }
 inline void copy_bulk(u32 to, const u8* from, u32 bytes, u32 barrier) {
-  for (u32 i = 0; i < bytes; i += 16) copy16(to + i, from + i, true);
+  for (u32 i = 0; i < bytes; i += 16)
+    copy16(to + i, from + i, true);
   shared_at<Barrier>(barrier).count(0, -(int)bytes);
 }
 inline void publish_barriers() {}
@@ -295,37 +360,28 @@ void claim_registers() {}
 inline u64 swizzled_operand(u32 address) { return address >> 4; }
 inline void wgmma_fence() {}
 inline void wgmma_commit() {}
-inline void wgmma_wait() {}
+template <int = 0>
+void wgmma_wait() {}
+inline void publish_to_wgmma() {}
 template <class T>
 void pin(T&) {}
 
+#ifdef TOKEN_TYPE
 template <int COUNT>
 void wgmma_add(float (&sums)[COUNT], const u32 (&weights)[4], u64 tokens) {
-  static const auto e5m2 = [] {
-    std::vector<float> values;
-    for (int byte = 0; byte < 256; byte++) values.push_back(from_fp16(byte << 8));
-    return values;
-  }();
   auto* mail = exchange({weights[0], weights[1], weights[2], weights[3]});
-  const int g = threadIdx.x % 32 / 4, t = threadIdx.x % 4;
-  float rows[2][32];
-  for (int i = 0; i < 64; i++)
-    rows[i / 32][i % 32] =
-        e5m2[mail[4 * g + i % 16 / 4][i / 16 % 2 * 2 + i / 32] >> i % 4 * 8 & 255];
-  for (int i = 0; i < COUNT; i++) {
-    const u32 start = tokens * 16 + (i / 4 * 8 + 2 * t + i % 2) * 128;
-    const u8* shared = dynamic_shared();
-    double total = sums[i];
-    for (u32 k = 0; k < 32; k++)
-      total += rows[i / 2 % 2][k] * e5m2[shared[start + k ^ (start >> 7 & 7) << 4]];
-    sums[i] = total;
-  }
+  const u8* shared = dynamic_shared();
+  multiply_add<TOKEN_TYPE, COUNT>(sums, mail, [&](int token, int w) {
+    const u32 at = tokens * 16 + token * 128 + 4 * w;
+    return *(const u32*)(shared + (at ^ (at >> 7 & 7) << 4));
+  });
 }
 template <int COUNT>
 void wgmma_set(float (&sums)[COUNT], const u32 (&weights)[4], u64 tokens) {
   std::fill(sums, sums + COUNT, 0.f);
   wgmma_add(sums, weights, tokens);
 }
+#endif
 
 // ---- Launching
 

@@ -2,6 +2,7 @@
 
 import re
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
 
 import pytest
 
@@ -14,6 +15,7 @@ from f4gemm.plan.problems import GemmProblem, Operand, QuantizeProblem
 from support.problems import gemm_problem
 
 PLAIN = GemmProblem.dense("quant_gemm", 64, 4096, 4096)
+W4A8, W4A16 = (replace(PLAIN, precision=precision) for precision in ("w4a8", "w4a16"))
 AWKWARD = gemm_problem(
     64,
     4090,
@@ -51,6 +53,9 @@ def report(program):
         (PLAIN, "fused_16x64_k8_d2"),
         (PLAIN, "wgmma_112x256_k1_d3"),
         (PLAIN, "wgmma_192x128_k1_d3"),
+        (W4A8, "wgmma_176x128_k1_d3"),
+        (W4A16, "wide_64x128_k2_d4"),
+        (W4A16, "direct_256x128_k1_d3"),
         (AWKWARD, "fused_8x64_k8_d2"),
         (AWKWARD, "wgmma_32x128_k2_d8"),
     ],

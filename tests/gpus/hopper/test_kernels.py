@@ -4,14 +4,14 @@ Tests that take `device` also run without a GPU, on the kernels' source compiled
 """
 
 import math
+from typing import NamedTuple
 
 import pytest
 import torch
 
 import f4gemm
 from f4gemm.gpus.hopper import launches
-from f4gemm.gpus.hopper.model import TILES
-from f4gemm.gpus.hopper.tiles import parse
+from f4gemm.gpus.hopper.family import FAMILIES, parse
 from f4gemm.launcher import calls
 from f4gemm.launcher.backends import driver_for, use_driver
 from f4gemm.launcher.bind import bind
@@ -19,18 +19,42 @@ from f4gemm.launcher.options import Options
 from f4gemm.plan.config import Config
 from f4gemm.plan.launches import Plan
 from f4gemm.quant import format, layouts
-from support.operands import Case, Guards
+from support.operands import Case, Guards, exact_product
 
 from . import hopper_on_cpu
 
-# Between them: both kernels, both ways of cutting K, and the direct epilogue of one phase and two.
+
+class Route(NamedTuple):
+    kernel: str
+    splits: int
+    precision: str = "w4a4"
+    dtype: torch.dtype = torch.bfloat16
+
+    def __str__(self):
+        return f"{self.kernel}-{self.precision}-{str(self.dtype).removeprefix('torch.')}"
+
+    def options(self, **others):
+        return Options(kernel=self.kernel, splits=self.splits, precision=self.precision, **others)
+
+    def case(self, m, n, k, device):
+        return Case(m, n, k, device, dtype=self.dtype, precision=self.precision)
+
+    def exact(self, a, codes, scales):
+        return exact_product(a.to(self.dtype), codes, scales, self.precision)
+
+
+# Between them: each main loop, both ways of cutting K, and the epilogue of one phase and of two.
 ROUTES = [
-    ("fused_16x64_k8_d2", 2),
-    ("wgmma_32x128_k2_d8", 3),
-    ("wgmma_24x192_k1_d3", 1),
-    ("wgmma_112x256_k1_d3", 1),
+    Route("fused_16x64_k8_d2", 2),
+    Route("wgmma_32x128_k2_d8", 3),
+    Route("wgmma_24x192_k1_d3", 1),
+    Route("wgmma_112x256_k1_d3", 1),
+    Route("wgmma_32x128_k2_d8", 1, "w4a8", torch.float16),
+    Route("fused_16x64_k4_d1", 2, "w4a16", torch.float16),
+    Route("wide_16x64_k3_d12", 2, "w4a16", torch.float16),
+    Route("direct_128x256_k1_d4", 1, "w4a16"),
+    Route("direct_64x128_k1_d8", 3, "w4a16", torch.float16),
 ]
-routes = pytest.mark.parametrize(("kernel", "splits"), ROUTES)
 
 
 @pytest.fixture(params=["cpu", pytest.param("cuda", marks=pytest.mark.hopper)])
@@ -56,85 +80,107 @@ def weights(n, k):
     return format.quantize(normal(n, k, seed=1), "even")
 
 
-@pytest.fixture(params=ROUTES, ids=lambda route: route[0])
-def run(request, device):
+@pytest.fixture(params=ROUTES, ids=str)
+def route(request):
+    return request.param
+
+
+@pytest.fixture
+def run(route, device):
     def multiply(a, codes, scales):
-        operands = a.bfloat16(), layouts.shuffle_weight(codes), layouts.shuffle_scales(scales)
+        operands = a.to(route.dtype), layouts.shuffle_weight(codes), layouts.shuffle_scales(scales)
         a, b, b_scale = (tensor.to(device) for tensor in operands)
-        options = Options(kernel=request.param[0], splits=request.param[1])
-        return calls.gemm(a, None, b, b_scale, None, None, options).cpu()
+        return calls.gemm(a, None, b, b_scale, None, None, route.options()).cpu()
 
     return multiply
 
 
-def exact(a, codes, scales):
-    def values(codes, scales):
-        blocks = format.decode_values(codes).double().unflatten(-1, (-1, 32))
-        return (blocks * torch.exp2(scales.double() - 127).unsqueeze(-1)).flatten(-2)
-
-    return values(*format.quantize(a.bfloat16(), "even")) @ values(codes, scales).T
+@pytest.fixture
+def exact(route):
+    return route.exact
 
 
 def relative_error(result, expected):
     return (result.double() - expected).norm() / expected.norm()
 
 
-def check_ragged_shapes(kernel, device):
-    tokens = parse(kernel).tokens
+def check_ragged_shapes(route, device):
+    tokens = parse(route.kernel).tokens
     for m, n, k, splits in [(1, 4, 32, 1), (tokens + 3, 300, 1312, 1), (5, 132, 4384, 7)]:
-        case, guards = Case(m, n, k, device), Guards()
+        case, guards = route.case(m, n, k, device), Guards()
         out = guards.place(case.out(), gap=-n % 8, output=True)
-        a, b, b_scale = map(guards.place, case.floats)
-        calls.gemm(a, None, b, b_scale, None, out, Options(kernel=kernel, splits=splits))
+        a, b, b_scale = guards.place(case.a, gap=8), *map(guards.place, case.floats[1:])
+        calls.gemm(a, None, b, b_scale, None, out, route._replace(splits=splits).options())
         case.check(out)
         guards.check()
 
 
-@pytest.mark.parametrize("kernel", dict(ROUTES))
-def test_ragged_shapes(device, kernel):
-    check_ragged_shapes(kernel, device)
+def test_ragged_shapes(device, route):
+    check_ragged_shapes(route, device)
 
 
 @pytest.mark.hopper
-@pytest.mark.parametrize("kernel", [tile.name for tile in TILES])
-def test_every_tile(kernel):
-    check_ragged_shapes(kernel, "cuda")
+@pytest.mark.parametrize(
+    "route",
+    [Route(t.name, 1, precision) for f in FAMILIES for t in f.tiles for precision in f.precisions],
+    ids=str,
+)
+def test_every_tile(route):
+    check_ragged_shapes(route, "cuda")
 
 
-@routes
-def test_every_option_at_once(device, kernel, splits):
-    case = Case(19, 75, 800, device)
+@pytest.mark.parametrize(
+    "route",
+    [
+        Route("fused_16x64_k4_d1", 1, "w4a8"),
+        Route("fused_16x64_k4_d1", 1, "w4a16", torch.float32),
+        Route("wide_32x192_k1_d5", 1, "w4a16", torch.float32),
+        Route("wgmma_32x128_k2_d8", 1, "w4a8", torch.float32),
+    ],
+    ids=str,
+)
+def test_other_input_types(device, route):
+    check_ragged_shapes(route, device)
+
+
+def test_every_option_at_once(device, route):
+    case = route.case(19, 75, 800, device)
     out, bias = case.out(torch.float32), normal(19, 75).half().to(device)
-    options = Options(
-        kernel=kernel, splits=splits, b_shuffled=False, scales_shuffled=False, alpha=0.3, beta=-2.0
-    )
-    plain = case.packed, case.plain_a_scale, case.plain_b, case.plain_b_scale
+    options = route.options(b_shuffled=False, scales_shuffled=False, alpha=0.3, beta=-2.0)
+    a = (case.packed, case.plain_a_scale) if route.precision == "w4a4" else (case.a, None)
+    plain = *a, case.plain_b, case.plain_b_scale
     case.check(calls.gemm(*plain, bias, out, options), alpha=0.3, beta=-2.0, bias=bias)
 
 
-def test_blocks_that_take_several_tiles(device):
+@pytest.mark.parametrize(("kind", "precision"), [("wgmma", "w4a4"), ("direct", "w4a16")])
+def test_blocks_that_take_several_tiles(device, kind, precision):
     tokens, n = (128, 2576) if device == "cuda" else (8, 272)
-    case = Case(17 * tokens - 5, n, 544, device)  # two bands of tiles
-    case.check(f4gemm.quant_gemm(*case.floats, kernel=f"wgmma_{tokens}x256_k1_d3"))
+    route = Route(f"{kind}_{tokens}x256_k1_d3", 1, precision)
+    case = route.case(17 * tokens - 5, n, 544, device)  # two bands of tiles
+    case.check(calls.gemm(case.a, None, case.b, case.b_scale, None, None, route.options()))
 
 
 @pytest.mark.parametrize("outliers", [0, 1, 8, 40, 400])
-def test_activation_outliers(run, outliers):
+def test_activation_outliers(run, exact, outliers):
     a, b = normal(64, 4096), weights(256, 4096)
     a[:, integers(0, 4095, outliers)] *= 1000
     assert relative_error(run(a, *b), exact(a, *b)) < 2e-3
 
 
 @pytest.mark.parametrize("varies", [(256, 1), (1, 64), (256, 64)], ids=["row", "column", "block"])
-def test_weight_scales_over_40_binades(run, varies):
+def test_weight_scales_over_40_binades(run, exact, varies):
     a, (codes, _) = normal(40, 2048), weights(256, 2048)
     scales = integers(107, 147, *varies).expand(256, 64).to(torch.uint8)
     assert relative_error(run(a, codes, scales), exact(a, codes, scales)) < 2e-3
 
 
 @pytest.mark.parametrize("span", [12, 13, 14, 100])
-def test_small_blocks_count_when_the_other_operand_is_large(run, span):
+def test_small_blocks_count_when_the_other_operand_is_large(run, exact, route, span):
     """Every block adds as much as any other, so none can be dropped. e5m2 ends at a span of 13."""
+    if route.dtype == torch.float16:
+        span = min(span, 13)
+    if (route.precision, parse(route.kernel).kind) == ("w4a8", "wgmma"):
+        span = min(span // 3, 4)  # a token has one scale, under which e4m3 spans 2^14
     shift = integers(-span, span, 1, 32)
     a = (normal(40, 32, 32) * torch.exp2(-shift.float()).unsqueeze(-1)).flatten(1)
     codes, scales = weights(256, 1024)
@@ -142,7 +188,7 @@ def test_small_blocks_count_when_the_other_operand_is_large(run, span):
     assert relative_error(run(a, codes, scales), exact(a, codes, scales)) < 2e-3
 
 
-def test_every_weight_scale(run):
+def test_every_weight_scale(run, exact):
     """One-hot tokens pick single weights out, so every result is exact."""
     codes = weights(256, 768)[0]
     scales = (torch.arange(256)[:, None] % 253).expand(256, 24).to(torch.uint8)
@@ -151,14 +197,19 @@ def test_every_weight_scale(run):
     assert torch.equal(result.double(), exact(a, codes, scales))
 
 
-def test_every_activation_scale(run):
-    a = normal(250, 768) * torch.exp2(torch.arange(250.0) - 128)[:, None]
+def test_every_activation_scale(run, exact, route):
+    low, high = (-24, 13) if route.dtype == torch.float16 else (-128, 122)
+    if route.precision == "w4a8":
+        low = max(low, -100)  # a token's scale is at least 2^-113
+    a = normal(high - low, 768) * torch.exp2(torch.arange(low, high))[:, None]
+    if route.precision == "w4a8":  # within 2^14 of the token's largest
+        a = a.where(a.abs() > a.abs().amax(1, keepdim=True) / 2**13, 0)
     codes = format.quantize(torch.eye(768)[::3], "even")
     result = run(a, *codes)
-    assert torch.equal(result.double(), exact(a, *codes))
+    assert torch.equal(result, exact(a, *codes).bfloat16())
 
 
-def test_nan_reaches_its_row_or_column_and_nothing_else(run):
+def test_nan_reaches_its_row_or_column_and_nothing_else(run, exact, route):
     a, (codes, scales) = normal(20, 1024), weights(256, 1024)
     expected = exact(a, codes, scales)
     a[3, 700], a[9, 0] = math.nan, -math.inf
@@ -166,11 +217,13 @@ def test_nan_reaches_its_row_or_column_and_nothing_else(run):
     result = run(a, codes, scales)
     poisoned = torch.zeros(20, 256, dtype=torch.bool)
     poisoned[[3, 9]] = poisoned[:, [40, 255]] = True
+    if route.precision == "w4a16":  # which leaves an infinity as it is
+        result[9] = result[9].where(result[9].isfinite(), math.nan)
     assert torch.equal(result.isnan(), poisoned)
     assert relative_error(result[~poisoned], expected[~poisoned]) < 2e-3
 
 
-def test_all_zero_blocks(run):
+def test_all_zero_blocks(run, exact):
     a, w = normal(20, 1024), normal(256, 1024, seed=1)
     a[:, 64:128], a[7], w[:, 512:544], w[100] = 0, 0, 0, 0
     b = format.quantize(w, "even")
@@ -180,22 +233,21 @@ def test_all_zero_blocks(run):
 
 
 @pytest.mark.hopper
-@routes
-def test_the_same_bits_on_every_run(kernel, splits):
-    a, b = (normal(48, 4096) * normal(48, 4096, seed=2).exp()).cuda(), weights(2048, 4096)
+def test_the_same_bits_on_every_run(route):
+    a = (normal(48, 4096) * normal(48, 4096, seed=2).exp()).to("cuda", route.dtype)
+    b = weights(2048, 4096)
     b, b_scale = layouts.shuffle_weight(b[0]).cuda(), layouts.shuffle_scales(b[1]).cuda()
-    options = Options(kernel=kernel, splits=splits, out_dtype=torch.float32)
+    options = route.options(out_dtype=torch.float32)
     results = [calls.gemm(a, None, b, b_scale, None, None, options) for _ in range(50)]
     assert all(torch.equal(result, results[0]) for result in results)
 
 
 @pytest.mark.hopper
-@routes
-def test_a_call_waits_for_the_one_that_feeds_it(kernel, splits):
+def test_a_call_waits_for_the_one_that_feeds_it(route):
     """Kernels start early, and a graph lets them. Each must still see its predecessor's output."""
     codes, scales = format.quantize(normal(1024, 1024) / 32, "even")
     b, b_scale = layouts.shuffle_weight(codes).cuda(), layouts.shuffle_scales(scales).cuda()
-    first, options = normal(16, 1024).bfloat16().cuda(), Options(kernel=kernel, splits=splits)
+    first, options = normal(16, 1024).to("cuda", route.dtype), route.options(out_dtype=route.dtype)
 
     def chain(between):
         x = first

@@ -8,10 +8,11 @@ from hypothesis import strategies as st
 
 import f4gemm
 from f4gemm.gpus import HOPPER
-from f4gemm.gpus.hopper.model import TILES
+from f4gemm.gpus.hopper.family import FAMILIES
 from f4gemm.gpus.hopper.tiles import MAX_SHARED_BYTES
 from f4gemm.launcher.select import select
 from f4gemm.plan.problems import MAX_K, MAX_M, MAX_N, GemmProblem
+from f4gemm.quant.constants import PRECISIONS
 
 H100 = HOPPER.device
 
@@ -27,10 +28,12 @@ def plan_for(problem):
     return HOPPER.build(problem, select(problem, H100).config, H100)
 
 
-@given(sizes(MAX_M), sizes(MAX_N), sizes(MAX_K // 32), st.booleans())
-def test_any_shape_gets_a_plan_within_cudas_limits(m, n, blocks, invariant):
+@given(sizes(MAX_M), sizes(MAX_N), sizes(MAX_K // 32), st.booleans(), st.sampled_from(PRECISIONS))
+def test_any_shape_gets_a_plan_within_cudas_limits(m, n, blocks, invariant, precision):
     k = 32 * blocks
-    problem = replace(GemmProblem.dense("quant_gemm", m, n, k), batch_invariant=invariant)
+    problem = replace(
+        GemmProblem.dense("quant_gemm", m, n, k, precision), batch_invariant=invariant
+    )
     assume(m * n < 1 << 39)  # a terabyte of output
     plan = plan_for(problem)
     assert plan.scratch_bytes <= 2 * (m * k + m * n) + (256 << 20)
@@ -40,21 +43,28 @@ def test_any_shape_gets_a_plan_within_cudas_limits(m, n, blocks, invariant):
         assert launch.block[0] <= 1024 and launch.lds_bytes <= MAX_SHARED_BYTES
 
 
-def test_no_shape_brings_a_kernel_of_its_own():
+@pytest.mark.parametrize("precision", PRECISIONS)
+def test_no_shape_brings_a_kernel_of_its_own(precision):
     kernels = {
         launch.kernel
         for n, k in [(4096, 4096), (2880, 2880), (57344, 8192)]
         for m in [*range(1, 300), *range(300, 20000, 487)]
-        for launch in plan_for(GemmProblem.dense("quant_gemm", m, n, k)).launches
+        for launch in plan_for(GemmProblem.dense("quant_gemm", m, n, k, precision)).launches
     }
-    assert len(kernels) <= len(TILES) + 3  # and those that stage A
+    tiles = sum(len(family.tiles) for family in FAMILIES if precision in family.precisions)
+    assert len(kernels) <= tiles + 3  # and those that stage A
 
 
 @pytest.mark.parametrize("m", [1, 16, 100, 5000])
-def test_batch_invariant_plans_never_cut_k(m):
-    problem = replace(GemmProblem.dense("quant_gemm", m, 2112, 7168), batch_invariant=True)
+@pytest.mark.parametrize(
+    ("precision", "kind"), [("w4a4", "wgmma"), ("w4a8", "wgmma"), ("w4a16", "direct")]
+)
+def test_batch_invariant_plans_never_cut_k(m, precision, kind):
+    problem = replace(
+        GemmProblem.dense("quant_gemm", m, 2112, 7168, precision), batch_invariant=True
+    )
     for config, _ in HOPPER.rank(problem, H100):
-        assert config.kernel.startswith("wgmma") and "_k1_" in config.kernel and config.splits == 1
+        assert config.kernel.startswith(kind) and "_k1_" in config.kernel and config.splits == 1
 
 
 @pytest.mark.parametrize(
@@ -69,6 +79,8 @@ def test_batch_invariant_plans_never_cut_k(m):
         ("wgmma_32x128_k2_d5", "multiple of its slices"),
         ("wgmma_32x128_k0_d4", "64 to 256 rows"),
         ("wgmma_128x256_k1_d4", "shared memory"),
+        ("wide_256x128_k1_d2", "shared memory"),
+        ("direct_256x256_k1_d2", "registers"),
     ],
 )
 def test_a_kernel_that_cannot_be_built_is_refused_with_the_cause(kernel, cause):
