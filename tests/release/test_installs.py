@@ -106,6 +106,10 @@ def test_the_wheel_holds_every_file_of_the_package_and_no_other(repository, sour
     assert {"LICENSE", "NOTICE"} <= {os.path.basename(n) for n in names if ".dist-info/" in n}
 
 
+def test_the_wheel_is_under_5_mb(sources):
+    assert sources["wheel"].stat().st_size < 5_000_000
+
+
 def test_the_readme_runs_from_the_wheel(full):
     run_the_readme(full)
 
