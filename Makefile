@@ -11,7 +11,7 @@ PREPARE := $(PYTHON) scripts/prepare_venv.py --torch '$(TORCH)'
 # Set-up compiles no bytecode, so without a cache each start would compile torch again.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: run test lint test-installs test-oldest test-hip7 test-vllm benchmarks host-time objects clean
+.PHONY: run test lint test-installs test-oldest test-hip7 test-vllm benchmarks host-time main-loops objects clean
 
 # The main job with no GPU: our quantizer, then aiter's 32x128 object, both on the emulator.
 run: .venv/run.stamp
@@ -50,6 +50,10 @@ benchmarks: .venv/dev.stamp
 # Host time per call, through hip-python and a runtime that does nothing.
 host-time: .venv/dev.stamp
 	PYTHONPATH=tests $(BIN)/python benchmarks/host_time.py
+
+# Our gfx950 main loops beside aiter's, as counts from the machine code.
+main-loops: .venv/dev.stamp
+	$(BIN)/python benchmarks/main_loops.py
 
 # Rebuilds hsaco/built/ after a change to the Triton sources.
 objects: .venv/dev.stamp

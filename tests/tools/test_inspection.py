@@ -62,6 +62,17 @@ def test_dump_names_our_arguments(objects):
     assert kernel["arguments"][0] == {"name": "a", "offset": 0, "size": 8, "kind": "global_buffer"}
 
 
+def test_dump_models_occupancy_and_the_main_loop(objects):
+    (kernel,) = f4gemm("dump 256x256 --json").json["kernels"]
+    modelled = kernel["modelled"]
+    assert (kernel["vector_registers"], modelled["workgroups_per_cu"]) == (512, 1)
+    assert modelled["main_loop"]["instructions"]["mfma"] == 256
+    assert kernel["hazards"] == []
+    text = f4gemm("dump fused_16x32").out.partition("modelled from the code, not measured:")[2]
+    for part in ("limited by vector registers", " 4 mfma", "12 x 16 B", "hazards: none found"):
+        assert part in text
+
+
 def test_dump_of_files(objects, tmp_path):
     path, image = tmp_path / "[bold]copy.co", objects["64x128"].image()
     path.write_bytes(image)
