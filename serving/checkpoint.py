@@ -2,7 +2,7 @@
 
 import re
 import warnings
-from collections.abc import Collection, Container, Mapping
+from collections.abc import Collection, Container, Iterator, Mapping
 from itertools import chain
 from os import PathLike
 from pathlib import Path
@@ -53,20 +53,14 @@ def load_checkpoint(
         )
     scheme = schemes.read(folder.read_json(source / folder.CONFIG))
     target = None if device is None else usable_device(device)
-    with folder.opened(source) as files:
+    with folder.opened(folder.weight_files(source)) as files:
         given = hugging_face.empty_model(source) if model is None else model
         model = checked_model(given)
         stored = hugging_face.renamed(model, files)
-        packed = stored_layers.packed_names(model, stored)
-        if not packed:
-            raise ArgumentError(f"{source} holds no weight_scale tensor, so no MXFP4 layer")
-        layers = {name: stored_layers.find(model, name, stored, scheme) for name in packed}
-        chosen = patterns.precisions({} if precision is None else precision, [[n] for n in packed])
-        for name, (layer, _, _) in layers.items():
+        layers = packed_layers(model, stored, scheme, precision)
+        for layer, _, _ in layers.values():
             if allow_weight_only and layer.precision == "w4a16":
                 layer.precision = "w4a4"
-            elif chosen.get(name, layer.precision) != layer.precision:
-                layer.rounding, layer.precision = "even", chosen[name]
             layer.batch_invariant = batch_invariant
         dense = _dense_tensors(model, layers, stored)
 
@@ -88,41 +82,84 @@ def load_checkpoint(
 def save_checkpoint(model: nn.Module, path: str | PathLike[str]) -> None:
     """Write a converted model to a new folder, in AMD Quark's format."""
     model = checked_model(model)
-    modules = dict(model.named_modules(remove_duplicate=False))
-    layers = {
-        name: each for name, each in modules.items() if name and isinstance(each, PackedLayer)
-    }
-    if not layers:
-        raise ArgumentError("model has no f4gemm layer inside it; call quantize_model first")
-    floats = _tied(state := _state_outside(model, layers))
+    layers, tensors = _converted_layers(model), quark_tensors(model)
+    state = _state_outside(model, layers)
     for name, tensor in (*model.named_parameters(), *model.named_buffers()):
         if tensor.is_meta and (name in state or name.rpartition(".")[0] in layers):
             raise ArgumentError(f"{name} is on the meta device; load its weights first")
-    activations = {}
+    documents = hugging_face.documents(model)
+    documents.setdefault(folder.CONFIG, {})["quantization_config"] = quark_config(model)
+    folder.write(_folder(path).resolve(), tensors, documents)
+
+
+def packed_layers(
+    model: nn.Module,
+    stored: Mapping[str, Stored],
+    scheme: schemes.Scheme,
+    precision: patterns.Precisions | None,
+) -> dict[str, StoredLayer]:
+    """The layers that the checkpoint packs, checked against the model and not yet read."""
+    packed = stored_layers.packed_names(model, stored)
+    if not packed:
+        raise ArgumentError("the checkpoint holds no weight_scale tensor, so no MXFP4 layer")
+    layers = {name: stored_layers.find(model, name, stored, scheme) for name in packed}
+    chosen = patterns.precisions({} if precision is None else precision, [[n] for n in packed])
+    for name, (layer, _, _) in layers.items():
+        if chosen.get(name, layer.precision) != layer.precision:
+            layer.rounding, layer.precision = "even", chosen[name]
+    return layers
+
+
+def claimed_tensors(
+    model: nn.Module, layers: Mapping[str, StoredLayer], stored: Mapping[str, Stored]
+) -> set[str]:
+    """The tensors that are not for a loader of floats, by the names in their files."""
+    claimed = {name for layer in layers.values() for name in layer.names()}
+    inside, floats = tuple(f"{name}." for name in layers), _state_outside(model, layers)
+    others = (key for key in stored.keys() - floats.keys() if stored[key].name not in claimed)
+    surplus = [key for key in others if key.startswith(inside) or _CACHE_SCALE.search(key)]
+    check_surplus(model, surplus)
+    return claimed | {stored[key].name for key in surplus}
+
+
+def quark_config(model: nn.Module) -> dict[str, Any]:
+    """The `quantization_config` of a converted model."""
+    layers, activations = _converted_layers(model), {}
     for name, layer in layers.items():
         if getattr(layer, "expert_map", None) is not None:
             raise ArgumentError(f"{name} has an expert_map; save the model before it is sharded")
         # Quark names each expert's projections, and vLLM the whole layer.
         pattern = f"{name}*" if isinstance(layer, Experts) else name
         activations[pattern] = schemes.Activations(layer.precision, layer.rounding)
-    exclude = [name for name, module in modules.items() if name and _holds_float_matrix(module)]
     if any(layer.rounding == "up" for layer in layers.values()):
         _warn(
             "rounding 'up' has no name in Quark's format, so only f4gemm can load this checkpoint;"
             " for other readers, convert the model with 'even' or 'floor'"
         )
-    documents = hugging_face.documents(model)
-    config = documents.setdefault(folder.CONFIG, {})
-    config["quantization_config"] = schemes.quark_config(activations, exclude)
-    # A float tensor is stored once however many names it has; a packed layer is stored whole.
-    tensors = chain(
+    modules = model.named_modules(remove_duplicate=False)
+    exclude = [name for name, module in modules if name and holds_float_matrix(module)]
+    return schemes.quark_config(activations, exclude)
+
+
+def quark_tensors(model: nn.Module) -> Iterator[tuple[str, Tensor]]:
+    """A float tensor is stored once however many names it has; a packed layer is stored whole."""
+    layers = _converted_layers(model)
+    floats = _tied(_state_outside(model, layers))
+    return chain(
         ((names[0], tensor.detach()) for tensor, names in floats),
         *(stored_layers.quark_tensors(name, layer) for name, layer in layers.items()),
     )
-    folder.write(_folder(path).resolve(), tensors, documents)
 
 
-def _holds_float_matrix(module: nn.Module) -> bool:
+def _converted_layers(model: nn.Module) -> dict[str, PackedLayer]:
+    modules = model.named_modules(remove_duplicate=False)
+    layers = {name: each for name, each in modules if name and isinstance(each, PackedLayer)}
+    if not layers:
+        raise ArgumentError("model has no f4gemm layer inside it; call quantize_model first")
+    return layers
+
+
+def holds_float_matrix(module: nn.Module) -> bool:
     """A reader expects such a module packed unless it is excluded: routers and experts too."""
     if isinstance(module, nn.Embedding):
         return False
@@ -153,9 +190,7 @@ def _dense_tensors(
                 "build the model with real buffers, or pass no model"
             )
     packed = {name for layer in layers.values() for name in layer.names()}
-    _check_surplus(
-        model, [k for k in stored.keys() - wanted.keys() if stored[k].name not in packed]
-    )
+    check_surplus(model, [k for k in stored.keys() - wanted.keys() if stored[k].name not in packed])
     return dense
 
 
@@ -168,7 +203,7 @@ def _state_outside(model: nn.Module, layers: Container[str]) -> dict[str, Any]:
     return state
 
 
-def _check_surplus(model: nn.Module, names: Collection[str]) -> None:
+def check_surplus(model: nn.Module, names: Collection[str]) -> None:
     """A tensor left over may be a rotation, without which every result would be wrong."""
     left = sorted(
         n for n in names if not (_REDUNDANT.search(n) or hugging_face.is_unused(model, n))

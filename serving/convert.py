@@ -34,13 +34,13 @@ def quantize_model(
     converted. After an error in the arguments nothing has changed.
     """
     plain = checked_model(model)
-    chosen = _chosen(plain, exclude)
+    chosen = chosen_layers(plain, exclude)
     precisions = patterns.precisions({} if precision == "w4a4" else precision, chosen)
     for names in chosen:
         _check_convertible(names[0], plain.get_submodule(names[0]))
     check_settings("w4a4", rounding, batch_invariant)
     for names in chosen:
-        layer = _converted(
+        layer = converted(
             names[0],
             plain.get_submodule(names[0]),
             precision=precisions.get(names[0], "w4a4"),
@@ -79,7 +79,7 @@ def install(model: nn.Module, name: str, layer: PackedLayer) -> None:
             owner.use_nested_tensor = False
 
 
-def _chosen(model: nn.Module, exclude: Iterable[str] | str | None) -> list[list[str]]:
+def chosen_layers(model: nn.Module, exclude: Iterable[str] | str | None) -> list[list[str]]:
     """The names of each layer to convert. A layer that is used in several places has several."""
     everything = list(model.named_modules(remove_duplicate=False))
     if exclude is None:
@@ -118,20 +118,24 @@ def _adapters(name: str, module: nn.Module) -> list[str]:
     return [f"{name}.{part}" for part in parts]
 
 
+def empty_replacement(name: str, layer: nn.Module) -> PackedLayer:
+    """On the meta device. Raises for a layer that we cannot replace."""
+    if float_experts.is_float_experts(layer):
+        return float_experts.empty(name, layer)
+    n, k = float_weight(name, layer).shape
+    return Linear(k, n, layer.bias is not None, "meta")
+
+
 def _check_convertible(name: str, layer: nn.Module) -> None:
     """Refuses now what converting would refuse half way through."""
-    if float_experts.is_float_experts(layer):
-        float_experts.empty(name, layer)
-    else:
-        n, k = float_weight(name, layer).shape
-        Linear(k, n, False, "meta")
+    empty_replacement(name, layer)
     if any(parameter.is_meta for parameter in layer.parameters()):
         raise ArgumentError(f"{name} is on the meta device; load its weights first, or exclude it")
     if layer._forward_hooks or layer._forward_pre_hooks or "forward" in vars(layer):
         _warn("hooks on a float layer do not move to its replacement; register them afterwards")
 
 
-def _converted(name: str, layer: nn.Module, **settings: Any) -> PackedLayer:
+def converted(name: str, layer: nn.Module, **settings: Any) -> PackedLayer:
     if float_experts.is_float_experts(layer):
         return float_experts.quantized(name, layer, **settings)
     return Linear.from_float(layer, **settings)

@@ -69,18 +69,20 @@ def read_json(path: Path) -> dict[str, Any]:
 
 
 @contextmanager
-def opened(folder: Path) -> Iterator[dict[str, Stored]]:
+def opened(paths: Iterable[Path]) -> Iterator[dict[str, Stored]]:
     """Every tensor of the checkpoint, by name. Only headers are read until `Stored.read`."""
     with ExitStack() as files:
         tensors: dict[str, Stored] = {}
-        for path in _files(folder):
+        for path in paths:
             try:
                 file = files.enter_context(safe_open(path, "pt"))
             except (OSError, SafetensorError) as fault:
                 raise ArgumentError(f"cannot read {path}: {fault}; download it again") from None
             for name in file.keys():  # noqa: SIM118 (not a dict)
                 if name in tensors:
-                    raise ArgumentError(f"{name!r} is in two files of {folder}; remove stale ones")
+                    raise ArgumentError(
+                        f"{name!r} is in two files of {path.parent}; remove stale ones"
+                    )
                 header = file.get_slice(name)
                 tensors[name] = Stored(file, name, tuple(header.get_shape()), header.get_dtype())
         yield tensors
@@ -123,7 +125,7 @@ def write(
         shutil.rmtree(draft, ignore_errors=True)
 
 
-def _files(folder: Path) -> list[Path]:
+def weight_files(folder: Path) -> list[Path]:
     if (folder / _INDEX).exists():
         listed = read_json(folder / _INDEX).get("weight_map")
         if not isinstance(listed, dict) or not all(map(_is_file_name, listed.values())):

@@ -23,18 +23,31 @@ _PACKED_ENDINGS = {
 }
 
 
+def imported(task: str) -> Any:
+    try:
+        import transformers
+    except ImportError as error:
+        raise MissingDependencyError(
+            f"{task} needs transformers: pip install transformers accelerate"
+        ) from error
+    return transformers
+
+
+def model_class(config: Any) -> Any:
+    """The class that saved the checkpoint, so that a vision-language model keeps its vision."""
+    transformers = imported("building a model")
+    name = next(iter(config.architectures or ()), "")
+    named = getattr(transformers, name, None)
+    fits = isinstance(config, getattr(named, "config_class", None) or ())
+    return named if fits else transformers.AutoModelForCausalLM
+
+
 def empty_model(folder: Path) -> nn.Module:
     """The folder's language model with its parameters on the meta device and its buffers real.
 
     Buffers such as rotary frequencies are computed, not stored, so `torch.device("meta")` won't do.
     """
-    try:
-        import transformers
-    except ImportError as error:
-        raise MissingDependencyError(
-            "building a model from config.json needs transformers: pip install transformers; "
-            "or build it yourself and pass it as `model`"
-        ) from error
+    transformers = imported("building a model from config.json")
     builder = threading.get_ident()
 
     def to_meta(module: nn.Module, name: str, parameter: nn.Parameter) -> Any:

@@ -46,7 +46,7 @@ def read(config: Json) -> Scheme:
     if not found:
         raise ArgumentError(
             "config.json has no quantization_config, so this is no MXFP4 checkpoint; "
-            "load a float one as usual and call quantize_model; save a converted model with "
+            "load a float one with f4gemm.from_pretrained; after quantize_model, save with "
             "save_checkpoint, since save_pretrained leaves this out"
         )
     method = found.get("quant_method")

@@ -24,6 +24,7 @@ if TYPE_CHECKING:
     from f4gemm.serving.grouped import grouped_linear
     from f4gemm.serving.layer_call import linear
     from f4gemm.serving.linear import Linear
+    from f4gemm.serving.pretrained import from_pretrained
     from f4gemm.serving.warmup import warmup
     from f4gemm.serving.weights import PackedWeight, pack
 
@@ -40,6 +41,7 @@ __all__ = [
     "aiter",
     "dequantize",
     "explain",
+    "from_pretrained",
     "gemm_a4w4",
     "gemm_a4w4_asm",
     "grouped_linear",
@@ -66,6 +68,7 @@ _MODULE_OF = {
     "PackedWeight": "serving.weights",
     "dequantize": "quant.format",
     "explain": "launcher.explanation",
+    "from_pretrained": "serving.pretrained",
     "gemm_a4w4": "launcher.api",
     "gemm_a4w4_asm": "launcher.api",
     "grouped_linear": "serving.grouped",

@@ -47,6 +47,7 @@ FUNCTIONS = {
         "(path, model=None, *, device=None, precision=None, allow_weight_only=False, "
         "batch_invariant=False)"
     ),
+    "from_pretrained": "(name_or_path, *, precision=None, exclude=None, **transformers_options)",
     "save_checkpoint": "(model, path)",
     "warmup": "(model, batch_sizes=None, *, dtype=None, precision=None, top_k=None)",
 }
