@@ -142,9 +142,8 @@ def _new_gemm(key: Hashable, tensors: Tensors, options: Options) -> tuple[range,
     planned = plan_call(problem, driver.device, options.kernel, options.splits)
     bound = partial(_bound_gemm, planned, options, driver, tensors.a.dim())
     call = current_scope().calls.shared(key, planned.plan, bound)
-    _, origin, _, measured = planned.selection
-    untuned = not (measured or origin == "forced" or problem.batch_invariant)
-    return planned.problem.batch, _logging(call, problem) if untuned and misses.logged() else call
+    logs = planned.is_miss and misses.logged()
+    return planned.problem.batch, _logging(call, problem) if logs else call
 
 
 def _bound_gemm(

@@ -1,18 +1,16 @@
 """`explain`: the selection and the Plan of a shape, as plain data. Needs no GPU and no torch."""
 
-import operator
-from dataclasses import replace
-from typing import Any, get_args
+from typing import Any
 
 from f4gemm._errors import ArgumentError
 from f4gemm.gpus import DEFAULT_ARCH, GPUS
-from f4gemm.launcher import settings
 from f4gemm.launcher.select import Planned, Tables, plan_call
+from f4gemm.launcher.shapes import checked_problem
 from f4gemm.plan.config import Config, Op
 from f4gemm.plan.family import Ranking
 from f4gemm.plan.launches import Launch, Plan, Pointer
-from f4gemm.plan.problems import MAX_K, MAX_M, MAX_N, GemmProblem
-from f4gemm.quant.constants import BLOCK, Precision, check_precision
+from f4gemm.quant.constants import Precision
+from f4gemm.tables.shapes import Shape
 
 
 def explain(
@@ -24,37 +22,25 @@ def explain(
     arch: str = DEFAULT_ARCH,
     tables: Tables = None,
     precision: Precision = "w4a4",
+    experts: int = 0,
+    top_k: int = 0,
 ) -> dict[str, Any]:
-    """Which kernel a dense bfloat16 call of this shape gets, why, and what it launches.
+    """Which kernel a contiguous bfloat16 call of this shape gets, why, and what it launches.
 
-    `op` is `"quant_gemm"`, or `"gemm"` for an A that is already quantized. `tables` is a list of
-    CSV files in place of the usual search path; `[]` leaves the cost model alone.
+    `op` is `"quant_gemm"`, `"gemm"` for an A that is already quantized, `"grouped"` with `experts`,
+    or `"experts"` with `experts` and `top_k`: a layer whose intermediate size is `n` and hidden
+    size is `k`. `tables` is a list of CSV files in place of the usual search path; `[]` leaves the
+    cost model alone.
     """
     if arch not in tuple(GPUS):
         raise ArgumentError(f"arch is {arch!r}; pass {' or '.join(map(repr, GPUS))}")
     if tables is not None and not isinstance(tables, list | tuple):
         raise ArgumentError(f"tables is {tables!r}; pass a list of CSV paths, or None")
-    problem = dense_problem(m, n, k, op, precision)
+    problem = checked_problem(Shape(op, m, n, k, precision, experts, top_k))
     return describe(plan_call(problem, GPUS[arch].device, tables=tables), problem.m)
 
 
-def dense_problem(m: int, n: int, k: int, op: Op, precision: Precision = "w4a4") -> GemmProblem:
-    """`GemmProblem.dense` for sizes that a user gave, under the settings in force."""
-    if op not in get_args(Op):
-        raise ArgumentError(f"op is {op!r}; pass 'quant_gemm' or 'gemm'")
-    check_precision(precision)
-    if op == "gemm" and precision != "w4a4":
-        raise ArgumentError(f"op 'gemm' takes an A that is already MXFP4, so not {precision}")
-    m, n, k = _size("m", m, MAX_M), _size("n", n, MAX_N), _size("k", k, MAX_K)
-    if k % BLOCK:
-        raise ArgumentError(f"k is {k}; pass a multiple of {BLOCK}")
-    problem = GemmProblem.dense(op, m, n, k, precision)
-    return replace(
-        problem, batch_invariant=settings.batch_invariant(), aiter_only=settings.aiter_only()
-    )
-
-
-def describe(planned: Planned, m: int) -> dict[str, Any]:
+def describe(planned: Planned[Any], m: int) -> dict[str, Any]:
     """Only lists, dicts, strings and numbers, so that it can be written as JSON."""
     problem, device, selection, plan = planned
     ranking = GPUS[device.arch].rank(problem, device)
@@ -62,6 +48,7 @@ def describe(planned: Planned, m: int) -> dict[str, Any]:
         "m": m,
         "n": problem.n,
         "k": problem.k,
+        **({"experts": problem.experts, "top_k": problem.top_k} if problem.experts else {}),
         "op": problem.op,
         "precision": problem.precision,
         "arch": device.arch,
@@ -79,7 +66,7 @@ def describe(planned: Planned, m: int) -> dict[str, Any]:
     }
 
 
-def _passed_over(planned: Planned[GemmProblem], ranking: Ranking) -> str:
+def _passed_over(planned: Planned[Any], ranking: Ranking) -> str:
     """Why the ranking does not start with the lowest modelled time."""
     if planned.selection.origin != "model":
         return ""
@@ -90,7 +77,7 @@ def _passed_over(planned: Planned[GemmProblem], ranking: Ranking) -> str:
     return f". {fastest} is modelled at only {us:.2f} µs, but {why}"
 
 
-def _describe_estimate(planned: Planned, config: Config, us: float) -> dict[str, Any]:
+def _describe_estimate(planned: Planned[Any], config: Config, us: float) -> dict[str, Any]:
     problem, device, *_ = planned
     why = GPUS[device.arch].family(config).cost_terms(problem, config, device)
     return {**config._asdict(), "us": us, **({"why": why} if why else {})}
@@ -114,9 +101,3 @@ def _describe_value(plan: Plan, value: int | float | Pointer) -> int | float | s
     if name in plan.scratch:
         name, offset = "scratch", plan.scratch[name].offset + offset
     return f"{name}+{offset}" if offset else name
-
-
-def _size(name: str, value: int, limit: int) -> int:
-    if not hasattr(value, "__index__") or not 1 <= operator.index(value) <= limit:
-        raise ArgumentError(f"{name} is {value!r}; pass an integer from 1 to {limit:,}")
-    return operator.index(value)

@@ -9,11 +9,11 @@ from typing_extensions import NamedTuple  # Python 3.10's cannot be generic
 from f4gemm._errors import ArgumentError
 from f4gemm._once import warn_once
 from f4gemm.gpus import GPUS
+from f4gemm.launcher.shapes import problem_of
 from f4gemm.plan.batches import batch_range, sharing_range
 from f4gemm.plan.config import Config, Device
 from f4gemm.plan.family import P, Problem
 from f4gemm.plan.launches import Plan
-from f4gemm.plan.problems import GemmProblem
 from f4gemm.tables.lookup import lookup, tuned_sizes
 
 Origin = Literal["forced", "table", "nearby", "model"]
@@ -35,6 +35,12 @@ class Planned(NamedTuple, Generic[P]):
     selection: Selection
     plan: Plan
 
+    @property
+    def is_miss(self) -> bool:
+        """Whether tuning this shape could change the choice."""
+        _, origin, _, measured = self.selection
+        return not (measured or origin == "forced" or self.problem.batch_invariant)
+
 
 def plan_call(
     problem: P,
@@ -44,7 +50,8 @@ def plan_call(
     tables: Tables = None,
 ) -> Planned[P]:
     reads_tables = kernel is None and splits is None and not problem.batch_invariant
-    tuned = tuned_sizes(*device, problem.n, problem.k, tables) if reads_tables else ()
+    stack = problem.experts, problem.top_k
+    tuned = tuned_sizes(*device, problem.n, problem.k, tables, *stack) if reads_tables else ()
     ranged = cast(P, problem.for_batch(batch_range(problem.m, tuned)))
     try:
         selection = select(ranged, device, kernel, splits, tables)
@@ -96,10 +103,8 @@ def unsuitable(problem: Problem, config: Config, device: Device) -> str | None:
 
 
 def _from_tables(problem: Problem, device: Device, tables: Tables) -> Selection | None:
-    if not isinstance(problem, GemmProblem):
-        return None
     key = *device, problem.op, problem.m, problem.n, problem.k
-    for row, origin in lookup(*key, tables, problem.precision):
+    for row, origin in lookup(*key, tables, problem.precision, problem.experts, problem.top_k):
         if unsuitable(problem, row.config, device) is None:
             if GPUS[device.arch].family(row.config).follows_row(problem, row.config, row.op):
                 reason = f"{row.origin} for {row.op} at M={row.m} by {row.by} ({row.where})"
@@ -107,8 +112,7 @@ def _from_tables(problem: Problem, device: Device, tables: Tables) -> Selection 
                 return Selection(row.config, origin, reason, measured)
             continue
         # A sound row may still not suit this call, with its bias, say. That needs no warning.
-        timed = GemmProblem.dense(row.op, row.m, row.n, row.k, problem.precision)
-        if fault := unsuitable(timed, row.config, device):
+        if fault := unsuitable(problem_of(row.shape), row.config, device):
             warn_once(f"{row.where}: the row for {row.config.kernel!r} is skipped: {fault}")
     return None
 
@@ -149,4 +153,5 @@ def _with_splits(problem: Problem, device: Device, splits: int) -> Config:
 
 
 def _shape(problem: Problem) -> str:
-    return f"M={problem.m}, N={problem.n}, K={problem.k}"
+    stack = f", top {problem.top_k} of {problem.experts} experts" if problem.experts else ""
+    return f"M={problem.m}, N={problem.n}, K={problem.k}{stack}"

@@ -1,8 +1,11 @@
 """What a table row or a cost model decides, and the device that it decides for."""
 
-from typing import Literal, NamedTuple
+from typing import Literal, NamedTuple, get_args
 
-Op = Literal["quant_gemm", "gemm"]
+DenseOp = Literal["quant_gemm", "gemm"]
+StackOp = Literal["experts", "grouped"]  # these have a number of experts and a top-k
+Op = Literal[DenseOp, StackOp]
+STACK_OPS: tuple[Op, ...] = get_args(StackOp)
 
 
 class Config(NamedTuple):

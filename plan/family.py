@@ -21,7 +21,7 @@ class SelfTest(NamedTuple):
     """A call that `f4gemm doctor` checks against float64."""
 
     config: Config
-    shape: tuple[int, int, int]
+    shape: tuple[int, ...]  # M, N and K; for a stack of experts, then their number and top-k
     precision: Precision = "w4a4"
 
 

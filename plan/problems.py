@@ -1,9 +1,9 @@
 """A validated call, reduced to what decides its launches. One problem type for each operation."""
 
 from dataclasses import dataclass, replace
-from typing import Literal, NamedTuple
+from typing import ClassVar, Literal, NamedTuple
 
-from f4gemm.plan.config import Op
+from f4gemm.plan.config import DenseOp
 from f4gemm.plan.launches import Buffer
 from f4gemm.quant.constants import (
     BLOCK,
@@ -80,6 +80,9 @@ class GemmProblem:
     same layout. Operands have the rows of the largest M.
     """
 
+    experts: ClassVar[int] = 0
+    top_k: ClassVar[int] = 0
+
     a: Operand
     a_scale: Operand | None
     b: Operand
@@ -93,7 +96,7 @@ class GemmProblem:
     aiter_only: bool = False  # where aiter has kernels, ours run only when named
 
     @staticmethod
-    def dense(op: Op, m: int, n: int, k: int, precision: Precision = "w4a4") -> "GemmProblem":
+    def dense(op: DenseOp, m: int, n: int, k: int, precision: Precision = "w4a4") -> "GemmProblem":
         """The call that a table row stands for: contiguous, shuffled, bf16, with no bias."""
         packed = op == "gemm"
         return GemmProblem(
@@ -107,7 +110,7 @@ class GemmProblem:
         )
 
     @property
-    def op(self) -> Op:
+    def op(self) -> DenseOp:
         return "quant_gemm" if self.a_scale is None else "gemm"
 
     @property

@@ -11,7 +11,7 @@ from typing import Literal, NamedTuple
 
 from f4gemm._errors import ArgumentError, F4gemmWarning
 from f4gemm.hsaco import catalog, search
-from f4gemm.plan.config import Op
+from f4gemm.plan.config import STACK_OPS, Op
 from f4gemm.quant.constants import Precision
 from f4gemm.tables.reader import read_table
 from f4gemm.tables.records import read_text
@@ -23,11 +23,11 @@ _OUR_VARIABLE = "F4GEMM_TABLES"
 _AITER_VARIABLE = "AITER_CONFIG_GEMM_A4W4"
 # The table of amd-aiter 0.1.7.post2.dev18, which data/gfx950.csv already holds.
 _SHIPPED_SOURCE_SHA256 = "424ae423b4f18ef0e1090a7a2cf1324f24aca52d5bd5c31560878daa2654e119"
-_SMALLEST_REACH = 16  # below one tile's rows, M hardly matters
+_SMALLEST_REACH = 16  # below one tile's rows, M hardly matters to a dense GEMM
 _SATURATED_M = 4096  # from here on, more rows only add rounds of the same workgroups
 
 Paths = Sequence[str | os.PathLike[str]]
-_Index = Mapping[tuple[str, int, int, int], Sequence[Row]]
+_Index = Mapping[tuple[object, ...], Sequence[Row]]
 
 
 class Match(NamedTuple):
@@ -44,18 +44,21 @@ def lookup(
     k: int,
     tables: Paths | None = None,
     precision: Precision = "w4a4",
+    experts: int = 0,
+    top_k: int = 0,
 ) -> Iterator[Match]:
-    """Rows for this N, K and precision, the best fit first. The caller checks that a row can run.
+    """Rows for this weight and precision, the best fit first. The caller checks that a row can run.
 
     The exact M comes first; then each larger M up to the next power of two; then, past the end
     of a table that reaches large M, its last. For one M, measured rows come before modelled ones,
     and then earlier tables first.
     """
     ops = serving_ops(arch, op)
-    reach = max(_SMALLEST_REACH, 1 << (m - 1).bit_length())
+    reach = max(1 if op in STACK_OPS else _SMALLEST_REACH, 1 << (m - 1).bit_length())
+    weight = arch, compute_units, n, k, experts, top_k
     found = []
     for position, index in enumerate(_indexes(arch, tables)):
-        rows = [r for r in index.get((arch, compute_units, n, k), ()) if r.precision == precision]
+        rows = [r for r in index.get(weight, ()) if r.precision == precision]
         first = bisect_left(rows, m, key=_m)
         if first == len(rows) and rows and rows[-1].m >= _SATURATED_M:
             first = bisect_left(rows, rows[-1].m, key=_m)
@@ -69,14 +72,20 @@ def lookup(
 
 def serving_ops(arch: str, op: Op) -> tuple[Op, ...]:
     """Whose rows apply to `op`. Before aiter's objects, quantizing is a launch of its own."""
-    return (op, "gemm") if arch == AITER_ARCH else (op,)
+    return (op, "gemm") if (arch, op) == (AITER_ARCH, "quant_gemm") else (op,)
 
 
 def tuned_sizes(
-    arch: str, compute_units: int, n: int, k: int, tables: Paths | None = None
+    arch: str,
+    compute_units: int,
+    n: int,
+    k: int,
+    tables: Paths | None = None,
+    experts: int = 0,
+    top_k: int = 0,
 ) -> list[int]:
     """The sorted, distinct M of this weight's rows, whatever their operation and precision."""
-    weight = arch, compute_units, n, k
+    weight = arch, compute_units, n, k, experts, top_k
     return sorted({row.m for index in _indexes(arch, tables) for row in index.get(weight, ())})
 
 
@@ -165,7 +174,8 @@ def _index(path: Path) -> _Index:
 
 @lru_cache(maxsize=32)
 def _read_index(path: Path, _version: object) -> _Index:
-    index: dict[tuple[str, int, int, int], list[Row]] = {}
+    index: dict[tuple[object, ...], list[Row]] = {}
     for row in sorted(rows_in_use(path), key=lambda row: (row.m, preference(row))):
-        index.setdefault((row.arch, row.compute_units, row.n, row.k), []).append(row)
+        weight = row.arch, row.compute_units, row.n, row.k, row.experts, row.top_k
+        index.setdefault(weight, []).append(row)
     return index

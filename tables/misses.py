@@ -11,7 +11,7 @@ from f4gemm.quant.constants import Precision
 VARIABLE = "F4GEMM_MISS_LOG"
 MAX_LOG_BYTES = 16 << 20
 
-_HEADER = "op,M,N,K,precision\n"
+_HEADER = "op,M,N,K,precision,experts,top_k\n"
 _started: set[str] = set()  # the logs that have this process's header
 
 
@@ -19,10 +19,12 @@ def logged() -> bool:
     return bool(os.environ.get(VARIABLE))
 
 
-def record_miss(op: Op, m: int, n: int, k: int, precision: Precision = "w4a4") -> None:
+def record_miss(
+    op: Op, m: int, n: int, k: int, precision: Precision = "w4a4", experts: int = 0, top_k: int = 0
+) -> None:
     """Append the shape if F4GEMM_MISS_LOG names a file. Never fails the call that missed."""
     if path := os.environ.get(VARIABLE):
-        _append_once(path, f"{op},{m},{n},{k},{precision}\n")
+        _append_once(path, f"{op},{m},{n},{k},{precision},{experts or ''},{top_k or ''}\n")
 
 
 @lru_cache(maxsize=1 << 14)

@@ -11,10 +11,11 @@ from typing import NamedTuple, get_args
 from f4gemm._errors import ArgumentError
 from f4gemm._once import warn_once
 from f4gemm.hsaco.catalog import short_name
-from f4gemm.plan.config import Config, Op
+from f4gemm.plan.config import STACK_OPS, Config, DenseOp, Op
 from f4gemm.quant.constants import PRECISIONS
 from f4gemm.tables.records import Record, column_key, printable, read_records
 from f4gemm.tables.rows import AITER_ARCH, COLUMNS, SCHEMA_VERSION, Key, Origin, Row, SkippedRow
+from f4gemm.tables.shapes import expert_counts
 
 MAX_LOG2_SPLITS = 16
 
@@ -136,13 +137,13 @@ def _not_understood(record: Record) -> str | None:
     version, op = record.integer("schema"), record.text("op").lower()
     if version > SCHEMA_VERSION:
         return f"schema is {version}, and this f4gemm reads up to {SCHEMA_VERSION}"
-    if op and op not in _OPS:
-        return f"op is {op[:40]!r}, not {' or '.join(_OPS)}"
+    if op and op not in (ops := _OPS if version > 1 else get_args(DenseOp)):
+        return f"op is {op[:40]!r}, not {' or '.join(ops)}"
     if version == 1:  # which ignores every further column
         return None
     if (precision := record.text("precision").lower()) not in ("", *PRECISIONS):
         return f"precision is {precision[:40]!r}, not {' or '.join(PRECISIONS)}"
-    if record.text("experts") or record.text("topk"):
+    if op not in STACK_OPS and (record.text("experts") or record.text("topk")):
         return f"experts or top_k is set, and {op} is dense"
     for key, index in record.columns.items():
         if key not in _TITLES and key not in _NOTE_KEYS and record.text(key):
@@ -170,11 +171,12 @@ def _our_row(record: Record) -> Row:
         raise record.fault(f"{'kernel' if arch else 'arch'} is empty")
     if arch == AITER_ARCH:
         kernel = short_name(kernel) or kernel
+    op = record.choice("op", _OPS)
     return Row(
         arch,
         record.integer("computeunits"),
         printable(record.text("card")),
-        record.choice("op", _OPS),
+        op,
         record.integer("m"),
         record.integer("n"),
         record.integer("k"),
@@ -184,7 +186,8 @@ def _our_row(record: Record) -> Row:
         record.choice("origin", _ORIGINS),
         printable(record.text("by")),
         record.choice("precision", PRECISIONS, "w4a4") if version > 1 else "w4a4",
-        where=record.where,
+        *expert_counts(record, op),
+        record.where,
     )
 
 

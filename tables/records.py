@@ -43,7 +43,7 @@ class Record(NamedTuple):
         return ArgumentError(f"{self.where}: {cause}")
 
     def bad_cell(self, column: str, remedy: str) -> ArgumentError:
-        title = column.upper() if column in _SHAPE else column
+        title = column.upper() if column in _SHAPE else column.replace("topk", "top_k")
         return self.fault(f"{title} is {self.text(column)[:40]!r}{remedy}")
 
     def text(self, column: str) -> str:

@@ -6,6 +6,7 @@ from typing import Literal, NamedTuple
 
 from f4gemm.plan.config import Config, Op
 from f4gemm.quant.constants import Precision
+from f4gemm.tables.shapes import Shape
 
 Origin = Literal["measured", "modelled"]
 
@@ -56,6 +57,10 @@ class Row(NamedTuple):
     def key(self) -> Key:
         shape = self.m, self.n, self.k, self.precision, self.experts, self.top_k
         return Key(self.arch, self.compute_units, self.op, *shape)
+
+    @property
+    def shape(self) -> Shape:
+        return Shape(*self.key[2:])
 
 
 class SkippedRow(NamedTuple):

@@ -8,13 +8,16 @@ from typing import Any, NamedTuple, get_args
 
 from f4gemm._errors import ArgumentError
 from f4gemm._once import warn_once
-from f4gemm.plan.config import Op
-from f4gemm.quant.constants import BLOCK, PRECISIONS, Precision, round_up
-from f4gemm.tables.records import printable, read_records, read_text
+from f4gemm.plan.config import STACK_OPS, Op
+from f4gemm.quant.constants import BLOCK, PRECISIONS, Precision, ceil_div, round_up
+from f4gemm.tables.records import Record, printable, read_records, read_text
 
 DEFAULT_OP: Op = "quant_gemm"
+BATCH_SIZES = (1, *(1 << bits for bits in range(4, 14)))
+STACK_BATCH_SIZES = tuple(1 << bits for bits in range(14))  # a few more tokens read more experts
 
 _EXPERT_COUNTS = ("n_routed_experts", "num_local_experts", "num_experts")
+_TOP_K = "num_experts_per_tok"
 # Model types whose shapes are tested against the layers that transformers builds.
 KNOWN_MODELS = (
     *("cohere", "deepseek_v2", "deepseek_v3", "gemma", "gemma2", "gemma3_text", "glm4", "glm4_moe"),
@@ -30,45 +33,71 @@ class Shape(NamedTuple):
     n: int
     k: int
     precision: Precision = "w4a4"
+    experts: int = 0  # 0, as is top_k, for a dense operation
+    top_k: int = 0
     where: str = ""  # the line or layer that it came from, for messages
 
     def __str__(self) -> str:
         precision = "" if self.precision == "w4a4" else f" {self.precision}"
-        return f"{self.op} {self.m}x{self.n}x{self.k}{precision}"
+        stack = f", top {self.top_k} of {self.experts}" if self.experts else ""
+        return f"{self.op} {self.m}x{self.n}x{self.k}{precision}{stack}"
+
+
+def usual_batch_sizes(op: Op) -> Sequence[int]:
+    return STACK_BATCH_SIZES if op in STACK_OPS else BATCH_SIZES
+
+
+def expert_counts(record: Record, op: Op) -> tuple[int, int]:
+    """The number of experts and top-k. Each row of a grouped GEMM has one expert."""
+    if op not in STACK_OPS:
+        return 0, 0
+    if op == "experts":
+        return record.integer("experts"), record.integer("topk")
+    return record.integer("experts"), record.integer("topk", 1, 1) if record.text("topk") else 1
 
 
 def read_shapes(path: Path, op: Op | None = None) -> list[Shape]:
-    """Any CSV with M, N and K columns. `op` replaces the file's own column."""
-    return [
-        Shape(
-            op or record.choice("op", get_args(Op), DEFAULT_OP),
-            record.integer("m"),
-            record.integer("n"),
-            record.integer("k"),
-            record.choice("precision", PRECISIONS, "w4a4"),
-            record.where,
-        )
-        for record in read_records(path)
-    ]
+    """Any CSV with M, N and K columns. `op` replaces that of its dense rows, or of the others."""
+    return [_shape(record, op) for record in read_records(path)]
 
 
-def model_shapes(path: Path, tp: int, batch_sizes: Sequence[int], op: Op) -> list[Shape]:
-    """One rank's dense layers of a decoder, fused and sharded as vLLM and SGLang do it.
+def _shape(record: Record, wanted: Op | None) -> Shape:
+    stacked = bool(record.text("experts") or record.text("topk"))
+    if wanted and (wanted in STACK_OPS or not stacked):
+        op = wanted
+    else:
+        op = record.choice("op", get_args(Op), "experts" if stacked else DEFAULT_OP)
+    if stacked and op not in STACK_OPS:
+        raise record.fault(f"experts or top_k is set, and {op} is dense")
+    m, n, k = map(record.integer, "mnk")
+    precision = record.choice("precision", PRECISIONS, "w4a4")
+    return Shape(op, m, n, k, precision, *expert_counts(record, op), record.where)
 
-    Routed experts, their gates and the output head are left out: none runs as a dense MXFP4 layer.
-    K is padded as Linear pads it.
+
+def model_shapes(path: Path, tp: int, batch_sizes: Sequence[int], op: Op | None) -> list[Shape]:
+    """One rank's layers of a decoder, fused and sharded as vLLM and SGLang do it.
+
+    With no `op`, the dense layers and the routed experts. Routers and the output head stay in
+    floats. Sizes are padded as Linear and Experts pad them. With no `batch_sizes`, the usual.
     """
     config = _Config(path / "config.json" if os.path.isdir(path) else path, tp)
-    layers = [*_attention(config), *_linear_attention(config), *_mlps(config)]
+    layers = []
+    if op not in STACK_OPS:
+        dense = [*_attention(config), *_linear_attention(config), *_mlps(config)]
+        layers += [Shape(op or DEFAULT_OP, 0, n, k, where=name) for name, n, k in dense]
+    if op in (None, "experts"):
+        layers += _routed_experts(config)
+    if not layers:
+        raise ArgumentError(f"{config.name}: f4gemm runs none of its layers as {op}")
     if (model := config.values.get("model_type")) not in (None, *KNOWN_MODELS):
         warn_once(
             f"{config.name}: the layout of {printable(str(model))!r} is unknown, so these shapes"
             " may be wrong or incomplete; F4GEMM_MISS_LOG records those that a server really uses"
         )
     return [
-        Shape(op, m, n, round_up(k, BLOCK), where=f"{config.name}, {layer}")
-        for layer, n, k in layers
-        for m in batch_sizes
+        layer._replace(m=m, k=round_up(layer.k, BLOCK), where=f"{config.name}, {layer.where}")
+        for layer in layers
+        for m in batch_sizes or usual_batch_sizes(layer.op)
     ]
 
 
@@ -148,6 +177,20 @@ def _latent_attention(config: _Config, hidden: int, heads: int) -> Iterator[tupl
         yield "q_proj", heads * (nope + rope), hidden
     yield "kv_b_proj", heads * (nope + value), kv_rank
     yield "o_proj", hidden, heads * value
+
+
+def _routed_experts(config: _Config) -> Iterator[Shape]:
+    count = next(filter(config.has, _EXPERT_COUNTS), None)
+    # Llama 4 puts the routing weight on an expert's input, which Experts does not.
+    if count is None or config.has("intermediate_size_mlp"):
+        return
+    if not config.has(_TOP_K):
+        warn_once(f"{config.name}: its experts are left out, since it has no {_TOP_K}")
+        return
+    key = "moe_intermediate_size" if config.has("moe_intermediate_size") else "intermediate_size"
+    n = round_up(ceil_div(config.size(key), config.tp), BLOCK)
+    counts = config.size(count), config.size(_TOP_K)
+    yield Shape("experts", 0, n, config.size("hidden_size"), "w4a4", *counts, "experts")
 
 
 def _mlps(config: _Config) -> Iterator[tuple[str, int, int]]:

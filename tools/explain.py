@@ -18,7 +18,9 @@ def command(
     m: Annotated[int, options.M_OPTION],
     n: Annotated[int, options.N_OPTION],
     k: Annotated[int, options.K_OPTION],
-    op: Annotated[Op, options.op("")] = "quant_gemm",
+    op: Annotated[Op | None, options.op("Default: quant_gemm, or experts.")] = None,
+    experts: Annotated[int | None, options.EXPERTS_OPTION] = None,
+    top_k: Annotated[int | None, options.TOP_K_OPTION] = None,
     precision: Annotated[Precision, options.precision("Bits of the weights and of A.")] = "w4a4",
     arch: Annotated[str, options.arch("The GPU to plan for.")] = DEFAULT_ARCH,
     table: Annotated[
@@ -38,11 +40,16 @@ def command(
     if table and no_tables:
         raise ArgumentError("--table and --no-tables contradict each other; pass one")
     tables = [] if no_tables else table or None
-    found = explain(m, n, k, op=op, arch=arch, tables=tables, precision=precision)
+    op, experts, top_k = options.operation(op, experts, top_k)
+    found = explain(
+        m, n, k, op=op, arch=arch, tables=tables, precision=precision, experts=experts, top_k=top_k
+    )
     if as_json:
         output.print_json(found)
         return
     print_choice(found)
+    if found["m"] < m:
+        output.say(f"\nThe {m:,} tokens run in chunks of {found['m']:,}; this is the first.")
     if ranking := found["modelled"][:top]:
         output.say("\nRanking by the cost model (times are modelled, not measured):")
         columns = list(dict.fromkeys(key for entry in ranking for key in entry))
@@ -56,9 +63,10 @@ def command(
 
 def print_choice(found: dict[str, Any]) -> None:
     splits = f" in {found['splits']} splits" if found["splits"] > 1 else ""
+    stack = ", top {top_k} of {experts} experts" if "experts" in found else ""
     output.print_fields(
         {
-            "shape": "{op} at {precision}, M={m} N={n} K={k}".format_map(found),
+            "shape": ("{op} at {precision}, M={m} N={n} K={k}" + stack).format_map(found),
             "kernel": f"{found['kernel']} for {found['arch']}{splits}",
             "why": f"{found['origin']}: {found['reason']}",
             "scratch": f"{found['scratch_bytes']:,} bytes",

@@ -8,7 +8,7 @@ import typer
 from f4gemm._errors import ArgumentError
 from f4gemm._files import check_apart, check_writable
 from f4gemm.launcher.explanation import describe
-from f4gemm.plan.config import Op
+from f4gemm.plan.config import DenseOp
 from f4gemm.plan.gpu import Gpu
 from f4gemm.quant.constants import Precision, Rounding
 from f4gemm.tools import kernel_names, options, output
@@ -41,7 +41,9 @@ def command(
     m: Annotated[int | None, options.M_OPTION] = None,
     n: Annotated[int | None, options.N_OPTION] = None,
     k: Annotated[int | None, options.K_OPTION] = None,
-    op: Annotated[Op | None, options.op("Default: quant_gemm, or gemm with --a-scale.")] = None,
+    op: Annotated[
+        DenseOp | None, options.dense_op("Default: quant_gemm, or gemm with --a-scale.")
+    ] = None,
     precision: Annotated[
         Precision | None, options.precision("Default: the named kernel's, or else w4a4.")
     ] = None,

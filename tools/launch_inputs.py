@@ -6,8 +6,8 @@ import torch
 from torch import Tensor
 
 from f4gemm._errors import ArgumentError
-from f4gemm.launcher.explanation import dense_problem
-from f4gemm.plan.config import Op
+from f4gemm.launcher.shapes import checked_problem
+from f4gemm.plan.config import DenseOp
 from f4gemm.quant.checks import FLOAT_DTYPES, packed_bytes, scale_bytes
 from f4gemm.quant.constants import (
     BLOCK,
@@ -21,6 +21,7 @@ from f4gemm.quant.constants import (
 )
 from f4gemm.quant.format import quantize
 from f4gemm.quant.layouts import unshuffle_scales, unshuffle_weight
+from f4gemm.tables.shapes import Shape
 from f4gemm.tools.operands import Inputs, random_matrix
 from f4gemm.tools.targets import Target
 from f4gemm.tools.tensor_files import load_tensor
@@ -38,7 +39,7 @@ class Request(NamedTuple):
     b: str | None
     b_scale: str | None
     shuffled: bool
-    op: Op
+    op: DenseOp
     precision: Precision
     rounding: Rounding
     seed: int
@@ -52,7 +53,7 @@ def make_inputs(request: Request, target: Target) -> Inputs:
     m = _agreed("-m", {"-m": request.m, "--a": None if a is None else len(a)})
     n = _agreed("-n", {"-n": request.n, "--b": None if b is None else len(b)})
     k = _agreed("-k", {"-k": request.k, "--a": _k_of(a, a_scale), "--b": _k_of(b, b_scale)})
-    dense_problem(m, n, k, request.op, request.precision)  # refuses sizes past the limits
+    checked_problem(Shape(request.op, m, n, k, request.precision))  # refuses sizes past the limits
     _check_memory(m, n, k, target)
 
     device = target.device

@@ -14,17 +14,19 @@ _COLUMNS = ("name", "arch", "source", "precisions", "status", "notes")
 def command(
     arch: Annotated[str | None, options.arch("Only this architecture.")] = None,
     precision: Annotated[str | None, options.precision("Only the GEMMs that run this.")] = None,
+    op: Annotated[str | None, options.op("Only the kernels for this.")] = None,
     as_json: options.Json = False,
 ) -> None:
     """List each GPU's kernels, aiter's and ours. Needs no GPU.
 
-    A name from the first column works with `dump`, with `launch` and as `kernel=`.
+    A name from the first column works with `dump` and as `kernel=`; a dense one also with `launch`.
     """
     kernels = [
         kernel
         for gpu in GPUS.values()
         for kernel in _listing(gpu)
         if arch in (None, gpu.arch) and precision in (None, *kernel["precisions"])
+        if op in (None, *kernel["ops"])
     ]
     if as_json:
         output.print_json(kernels)
@@ -39,4 +41,4 @@ def _listing(gpu: Gpu) -> Iterator[dict[str, Any]]:
         for kernel in family.listing():
             name = str(kernel["name"])
             origin = {"name": name, "arch": gpu.arch, "source": family.source}
-            yield {**origin, "precisions": family.precisions_of(name), **kernel}
+            yield {**origin, "ops": family.ops, "precisions": family.precisions_of(name), **kernel}

@@ -49,3 +49,7 @@ def random_matrix(rows: int, k: int, seed: int, device: torch.device) -> Tensor:
 
 def random_inputs(m: int, n: int, k: int, device: torch.device) -> Inputs:
     return Inputs(random_matrix(m, k, 0, device), None, *quantize(random_matrix(n, k, 1, device)))
+
+
+def relative_error(result: Tensor, exact: Tensor) -> float:
+    return float((result.double() - exact).norm() / exact.norm())

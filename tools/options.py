@@ -7,9 +7,12 @@ import typer
 
 from f4gemm.gpus import GPUS, gpu_titles
 from f4gemm.launcher.settings import BACKENDS
-from f4gemm.plan.config import Op
+from f4gemm.plan.config import DenseOp, Op
 from f4gemm.plan.experts import MAX_EXPERTS, MAX_TOP_K
 from f4gemm.quant.constants import PRECISIONS
+from f4gemm.tables.shapes import DEFAULT_OP
+
+_DENSE_OPS = "quant_gemm takes float A, and gemm A as MXFP4."
 
 
 def one_of(choices: Collection[str], about: str, **settings: Any) -> Any:
@@ -28,8 +31,18 @@ def arch(about: str) -> Any:
     return one_of(GPUS, " ".join([about, *titled]))
 
 
+def dense_op(about: str) -> Any:
+    return one_of(get_args(DenseOp), f"{_DENSE_OPS} {about}")
+
+
 def op(about: str) -> Any:
-    return one_of(get_args(Op), f"quant_gemm takes float A, and gemm A as MXFP4. {about}")
+    stacks = "experts is a whole expert layer, and grouped is grouped_linear."
+    return one_of(get_args(Op), f"{_DENSE_OPS} {stacks} {about}")
+
+
+def operation(op: Op | None, experts: int | None, top_k: int | None) -> tuple[Op, int, int]:
+    """--op, --experts and --top-k, with their defaults."""
+    return op or ("experts" if experts or top_k else DEFAULT_OP), experts or 0, top_k or 0
 
 
 def precision(about: str) -> Any:
@@ -40,7 +53,7 @@ M_OPTION = typer.Option("-m", min=1, help="Rows of A: tokens.")
 N_OPTION = typer.Option("-n", min=1, help="Rows of B: output features.")
 K_OPTION = typer.Option("-k", min=1, help="Columns of both: input features, a multiple of 32.")
 EXPERTS_OPTION = typer.Option(
-    min=1, max=MAX_EXPERTS, help="Experts in the layer. N is its intermediate size, K the hidden."
+    min=1, max=MAX_EXPERTS, help="Experts. For a layer, N is the intermediate size, K the hidden."
 )
 TOP_K_OPTION = typer.Option(min=1, max=MAX_TOP_K, help="Experts for each token.")
 

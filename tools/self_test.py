@@ -8,15 +8,27 @@ import torch
 
 from f4gemm._errors import LaunchError
 from f4gemm.launcher import api, calls
+from f4gemm.launcher.experts.calls import multiply
 from f4gemm.launcher.options import Options
+from f4gemm.plan.config import STACK_OPS, Config, Op
 from f4gemm.plan.family import Family
 from f4gemm.quant.constants import BLOCK, NAN_SCALE, PRECISIONS, Precision, Rounding
 from f4gemm.quant.format import quantize
+from f4gemm.tables.shapes import Shape
 from f4gemm.tools.checked_gemm import checked_gemm
-from f4gemm.tools.operands import Inputs, random_inputs
+from f4gemm.tools.expert_operands import LAYER_TOLERANCE, Rotation, random_weights
+from f4gemm.tools.operands import Inputs, random_inputs, relative_error
+from f4gemm.tools.plan_calls import of_config
 from f4gemm.tools.targets import Target
 
 Check = Callable[[], str]
+
+_STACK_SHAPES: tuple[tuple[Op, tuple[int, ...]], ...] = (
+    ("experts", (1, 96, 160, 5, 2)),
+    ("experts", (41, 96, 160, 5, 2)),
+    ("grouped", (41, 72, 160, 5, 1)),
+)
+_GROUPED_TOLERANCE = 2.0**-8  # bf16's rounding
 
 
 def checks(
@@ -41,14 +53,31 @@ def _checks_at(
         yield "extreme scales", partial(_extreme_weight_scales, device, options)
     for m, n, k in ((1, 256, 512), (37, 200, 1056), (130, 512, 256)):
         yield f"selected kernel, {m}x{n}x{k}", partial(_gemm, device, (m, n, k), options)
+    offered = {op for f in families if options.precision in f.precisions for op in f.ops}
+    stacks = [
+        _stack_shape(op, shape, options.precision)
+        for op, shape in _STACK_SHAPES
+        if op in offered or not families
+    ]
+    for stack in stacks:
+        name = f"selected {stack.op}, {stack.m}x{stack.n}x{stack.k}"
+        yield name, partial(_stack, device, stack, None)
     for family in families:
         for (kernel, splits), shape, precision in family.self_tests(every_kernel):
-            if precision == options.precision:
+            if precision != options.precision:
+                continue
+            label = kernel + ", K split" * (splits > 1)
+            if stacked := [op for op in STACK_OPS if op in family.ops]:
+                stack = _stack_shape(stacked[0], shape, precision)
+                yield label, partial(_stack, device, stack, Config(kernel, splits))
+            else:
                 shuffled = family.reads_shuffled_b(kernel)
                 named = options._replace(kernel=kernel, splits=splits, b_shuffled=shuffled)
-                yield kernel + ", K split" * (splits > 1), partial(_gemm, device, shape, named)
+                yield label, partial(_gemm, device, shape, named)
     if device.type == "cuda":
         yield "graph replay", partial(_graph_replay, device, options)
+        for stack in {each.op: each for each in stacks}.values():
+            yield f"graph replay, {stack.op}", partial(_stack_graph_replay, device, stack)
 
 
 def _quantizer(device: torch.device) -> str:
@@ -67,8 +96,9 @@ def _quantizer(device: torch.device) -> str:
     return "equals torch on every bf16 value, under all three rules"
 
 
-def _gemm(device: torch.device, shape: tuple[int, int, int], options: Options) -> str:
-    return _verdict(random_inputs(*shape, device), options)
+def _gemm(device: torch.device, shape: tuple[int, ...], options: Options) -> str:
+    m, n, k = shape
+    return _verdict(random_inputs(m, n, k, device), options)
 
 
 def _extreme_scales(device: torch.device) -> str:
@@ -94,6 +124,46 @@ def _verdict(inputs: Inputs, options: Options) -> str:
     return str(accuracy)
 
 
+def _stack_shape(op: Op, sizes: tuple[int, ...], precision: Precision) -> Shape:
+    m, n, k, experts, top_k = sizes
+    return Shape(op, m, n, k, precision, experts, top_k)
+
+
+def _rotation(device: torch.device, shape: Shape, skewed: bool) -> Rotation:
+    weights = random_weights(shape, device)
+    return Rotation(weights, [weights.shuffled()], shape.m, shape.top_k, skewed)
+
+
+def _stack(device: torch.device, shape: Shape, config: Config | None) -> str:
+    """Skewed routing gives one expert several tiles, and others less than one."""
+    rotation = _rotation(device, shape, skewed=True)
+    exact = rotation.exact(shape.precision, 0)
+    if config:
+        out = torch.full_like(exact, torch.nan, dtype=torch.bfloat16)
+        of_config(shape, config, rotation.buffers, out)(0)
+    else:
+        out = multiply(*rotation.arguments(shape.precision, 0))
+    summary = f"relative L2 error {(error := relative_error(out, exact)):.2e}"
+    if not error < (
+        LAYER_TOLERANCE[shape.precision] if shape.op == "experts" else _GROUPED_TOLERANCE
+    ):
+        raise LaunchError(summary)
+    return summary
+
+
+def _stack_graph_replay(device: torch.device, shape: Shape) -> str:
+    staged, new = (_rotation(device, shape, skewed) for skewed in (False, True))
+    with torch.cuda.device(device):
+        expected = multiply(*new.arguments(shape.precision, 0))
+        graph = torch.cuda.CUDAGraph()
+        with torch.cuda.graph(graph):
+            out = multiply(*staged.arguments(shape.precision, 0))
+        for name, tensor in new.buffers(0).items():
+            staged.buffers(0)[name].copy_(tensor)
+        _check_replay(graph, out, expected)
+    return "equals the eager call on new routing"
+
+
 def _graph_replay(device: torch.device, options: Options) -> str:
     a, _, b, b_scale = random_inputs(16, 512, 2048, device).shuffled()
     with torch.cuda.device(device):
@@ -102,8 +172,12 @@ def _graph_replay(device: torch.device, options: Options) -> str:
         with torch.cuda.graph(graph):
             out = calls.gemm(staged, None, b, b_scale, None, None, options)
         staged.copy_(a)
-        graph.replay()
-        graph.replay()
-        if not torch.equal(out, expected):
-            raise LaunchError("the replayed result differs from the eager one")
+        _check_replay(graph, out, expected)
     return "equals the eager call on new input"
+
+
+def _check_replay(graph: torch.cuda.CUDAGraph, out: torch.Tensor, expected: torch.Tensor) -> None:
+    graph.replay()
+    graph.replay()
+    if not torch.equal(out, expected):
+        raise LaunchError("the replayed result differs from the eager one")

@@ -21,6 +21,7 @@ from f4gemm.launcher.validate import TORCH_DTYPES, check_memory
 from f4gemm.plan.batches import batch_range
 from f4gemm.plan.experts import ExpertsProblem, GroupedProblem
 from f4gemm.plan.problems import ALIGNMENT
+from f4gemm.tables import misses
 
 Tensors = GroupedTensors | ExpertsTensors
 Call = Callable[[Any], Tensor]
@@ -90,7 +91,15 @@ def _new_call(key: Hashable, tensors: Tensors, options: StackOptions) -> tuple[r
             return problem.batch, partial(_on_copies, options)
     planned = plan_call(problem, driver.device, options.kernel)
     bound = partial(_bound, planned, options, driver, tensors._fields)
-    return planned.problem.batch, current_scope().calls.shared(key, planned.plan, bound)
+    call = current_scope().calls.shared(key, planned.plan, bound)
+    logs = planned.is_miss and misses.logged()
+    return planned.problem.batch, partial(_logging, call, problem) if logs else call
+
+
+def _logging(call: Call, problem: GroupedProblem | ExpertsProblem, tensors: Tensors) -> Tensor:
+    shape = len(tensors[0]), problem.n, problem.k
+    misses.record_miss(problem.op, *shape, problem.precision, problem.experts, problem.top_k)
+    return call(tensors)
 
 
 def _bound(

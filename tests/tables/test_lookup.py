@@ -155,7 +155,9 @@ def test_calls_log_their_misses_and_explain_does_not(tmp_path, monkeypatch, emul
     f4gemm.explain(5, 64, 512)
     b, b_scale = f4gemm.quantize(torch.randn(64, 512), shuffle=True)
     f4gemm.quant_gemm(torch.randn(3, 512).bfloat16(), f4gemm.shuffle_weight(b), b_scale)
-    assert (tmp_path / "misses.csv").read_text() == "op,M,N,K,precision\nquant_gemm,3,64,512,w4a4\n"
+    assert (
+        tmp_path / "misses.csv"
+    ).read_text() == "op,M,N,K,precision,experts,top_k\nquant_gemm,3,64,512,w4a4,,\n"
 
 
 def test_a_modelled_row_is_still_a_miss(tmp_path, monkeypatch, emulated):

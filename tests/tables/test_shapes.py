@@ -58,6 +58,8 @@ def test_shapes_add_up_to_the_layers_that_transformers_builds(tmp_path, model_ty
     import torch
 
     config = transformers.AutoConfig.for_model(model_type)
+    if model_type == "deepseek_v2":
+        config.num_experts_per_tok = 6  # it has no default
     config.save_pretrained(tmp_path)
     config.num_hidden_layers = 4
     with torch.device("meta"):
@@ -73,6 +75,17 @@ def test_shapes_add_up_to_the_layers_that_transformers_builds(tmp_path, model_ty
     for shape in model_shapes(tmp_path, 1, [1], "gemm"):
         listed[shape.k] += shape.n
     assert listed == built
+    stacks = {
+        (
+            len(weight),
+            weight.shape[1] * (-(-weight.shape[2] // 32) * 32),
+            config.num_experts_per_tok,
+        )
+        for name, weight in model.named_parameters()
+        if name.endswith("experts.down_proj") and model_type != "llama4_text"
+    }
+    shapes = model_shapes(tmp_path, 1, [1], None)
+    assert {(s.experts, s.n * s.k, s.top_k) for s in shapes if s.op == "experts"} == stacks
 
 
 def test_an_unknown_layout_gets_a_warning(weights):
@@ -84,7 +97,7 @@ def test_key_heads_are_copied_when_ranks_outnumber_them(weights):
     assert ((4 + 2) * 128, 8192) in weights(LLAMA_70B, 16)
 
 
-def test_routed_experts_are_left_out(weights):
+def test_routed_experts_are_no_dense_layers(weights):
     assert weights({**LLAMA_70B, "num_local_experts": 8}, 1) == {(10240, 8192), (8192, 8192)}
 
 

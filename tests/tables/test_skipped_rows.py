@@ -14,8 +14,8 @@ from support.table_rows import row
 LATER = """\
 schema,arch,compute_units,op,precision,experts,top_k,M,N,K,kernel,splits,origin,us,Block Size
 2,gfx950,256,gemm,w4a4,,,64,4096,1024,32x128,1,measured,9.5,
-2,gfx950,256,experts,w4a4,32,4,64,4096,1024,new,1,measured,1.5,
-2,gfx950,256,experts,w4a4,32,4,65,4096,1024,new,1,measured,1.5,
+2,gfx950,256,attention,w4a4,32,4,64,4096,1024,new,1,measured,1.5,
+2,gfx950,256,attention,w4a4,32,4,65,4096,1024,new,1,measured,1.5,
 2,gfx950,256,gemm,w4a6,,,64,4096,1024,new,1,measured,1.5,
 2,gfx950,256,gemm,w4a4,32,4,64,4096,1024,new,1,measured,1.5,
 2,gfx950,256,gemm,w4a4,,,64,4096,1024,32x128,1,measured,1.125,16

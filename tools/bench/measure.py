@@ -8,15 +8,13 @@ from functools import partial
 from typing import Any, NamedTuple
 
 import torch
-from torch import Tensor
 
 from f4gemm.gpus import GPUS
 from f4gemm.launcher.backends import driver_for
-from f4gemm.launcher.bind import bind
 from f4gemm.launcher.select import Planned
 from f4gemm.plan.launches import Plan
 from f4gemm.quant.constants import Precision
-from f4gemm.tools import timing
+from f4gemm.tools import plan_calls, timing
 from f4gemm.tools.bench import host
 from f4gemm.tools.bench.peers import Contender, Peer, read_floor
 from f4gemm.tools.bench.report import Result
@@ -167,16 +165,8 @@ def _serial(plan: Plan) -> Plan:
 
 
 def _of_plan(plan: Plan, chosen: Planned[Any], work: Workload) -> Contender:
-    driver, m = driver_for(work.a.device), len(work.a)
-    assert driver
-    run = bind(plan, driver, [*work.buffers(0), "out"])
-    out = work.a.new_full((m, chosen.problem.out.columns), torch.nan)
-
-    def call(turn: int) -> Tensor:
-        run(m, tuple(tensor.data_ptr() for tensor in (*work.buffers(turn).values(), out)))
-        return out
-
-    return Contender(call, work.turns)
+    out = work.a.new_full((len(work.a), chosen.problem.out.columns), torch.nan)
+    return Contender(plan_calls.of_plan(plan, work.buffers, out), work.turns)
 
 
 def _candidates(chosen: Planned[Any]) -> list[Plan]:

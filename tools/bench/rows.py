@@ -7,12 +7,12 @@ from contextlib import suppress
 from functools import partial
 from typing import Any, NamedTuple
 
-from f4gemm.tools import compiling, output, timing
+from f4gemm.tools import compiling, output
 from f4gemm.tools.bench import peers
 from f4gemm.tools.bench.measure import Method, Rival, plans
 from f4gemm.tools.bench.shapes import Row
 from f4gemm.tools.bench.workloads import Experts, Gemm, Workload
-from f4gemm.tools.expert_operands import random_layer
+from f4gemm.tools.expert_operands import cold_copies, random_layer
 
 
 class Ready(NamedTuple):
@@ -42,13 +42,14 @@ def layer(rows: Sequence[Row], method: Method) -> Iterator[Ready]:
     """Rows that differ only in their tokens and routing, and so share the weights."""
     _, n, k, experts, _ = rows[0].shape
     weights = random_layer(experts, n, k, method.device)
-    count = timing.copy_count(weights.nbytes, method.cold_bytes, least=1)
-    copies = list(zip(*(timing.copies_of(each, count) for each in weights.shuffled()), strict=True))
+    copies = cold_copies(weights, method.cold_bytes)
     works = [Experts(row.shape, row.skewed, weights, copies) for row in rows]
     plans(works[0], method)  # an error of ours need not wait for the peers
     chosen = method.chosen(_layer_peers())
     with ThreadPoolExecutor() as pool:
-        prepared = {name: pool.submit(p.prepare, weights, count) for name, p in chosen.items()}
+        prepared = {
+            name: pool.submit(p.prepare, weights, len(copies)) for name, p in chosen.items()
+        }
     ready = [
         Ready(
             row,

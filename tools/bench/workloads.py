@@ -9,16 +9,15 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from f4gemm.launcher.experts import calls, ops
-from f4gemm.launcher.experts.validate import ExpertsTensors, StackOptions
+from f4gemm.launcher.experts import calls
 from f4gemm.launcher.select import Planned
 from f4gemm.quant.constants import Precision
 from f4gemm.quant.format import dequantize
 from f4gemm.tools import timing
 from f4gemm.tools.bench import host
 from f4gemm.tools.bench.shapes import Shape
-from f4gemm.tools.expert_operands import Layer, Routing, random_routings
-from f4gemm.tools.operands import random_inputs, random_matrix
+from f4gemm.tools.expert_operands import LAYER_TOLERANCE, Layer, Rotation
+from f4gemm.tools.operands import random_inputs, relative_error
 
 _LONG_CALL_FLOPS = 1e11  # calls this large fill a graph with fewer of them
 _LONG_CALL_BYTES = 1 << 27
@@ -81,7 +80,7 @@ class Gemm(Workload):
 
     def error(self, result: Tensor, precision: Precision, turn: int) -> float:
         exact = self._exact(precision)
-        return _relative_error(result[:, : exact.shape[1]], exact)
+        return relative_error(result[:, : exact.shape[1]], exact)
 
     def tolerance(self, precision: Precision) -> float:
         """Rounding the output to bf16 alone costs 1.7e-3."""
@@ -96,67 +95,33 @@ class Gemm(Workload):
         return super().host_calls(precision) | {"bf16": bf16}
 
 
-class Experts(Workload):
-    """A turn is a copy of the layer and a routing. No two turns share an expert's weights."""
-
+class Experts(Rotation, Workload):
     def __init__(
-        self,
-        shape: Shape,
-        skewed: bool,
-        layer: Layer,
-        copies: Sequence[Sequence[Tensor]],
+        self, shape: Shape, skewed: bool, layer: Layer, copies: Sequence[Sequence[Tensor]]
     ) -> None:
-        """`copies` are of `layer.shuffled()`."""
-        m, _, k, experts, top_k = self.shape = shape
-        device = layer.down.values.device
-        self._layer, self._copies = layer, copies
-        self._routings = random_routings(m, experts, top_k, skewed, device)
-        self._bytes_read = len(torch.unique(self._routings[0].ids)) * layer.nbytes // experts
-        self._sample = torch.linspace(0, m - 1, min(m, _CHECKED_TOKENS)).long().to(device)
+        m, *_, top_k = self.shape = shape
+        super().__init__(layer, copies, m, top_k, skewed)
+        self._sample = torch.linspace(0, m - 1, min(m, _CHECKED_TOKENS)).long().to(self.a.device)
         self._exact: dict[tuple[Precision, int], Tensor] = {}
-        self.a, self.turns = random_matrix(m, k, 0, device), len(copies) * len(self._routings)
-        self.min_calls = _FEW_CALLS if self._bytes_read > _LONG_CALL_BYTES else timing.MIN_CALLS
-
-    def turn(self, turn: int) -> tuple[int, Routing]:
-        routing, copy = divmod(turn, len(self._copies))
-        return copy, self._routings[routing]
+        self.min_calls = _FEW_CALLS if self.bytes_read > _LONG_CALL_BYTES else timing.MIN_CALLS
 
     def public_call(self, precision: Precision, turn: int) -> Callable[[], Tensor]:
-        return partial(ops.experts, *self._arguments(precision, turn))
+        return partial(calls.multiply, *self.arguments(precision, turn))
 
     def preview(self, precision: Precision) -> Planned[Any] | None:
-        return calls.preview(*self._arguments(precision, 0))
-
-    def buffers(self, turn: int) -> dict[str, Tensor]:
-        tensors, _ = self._arguments("w4a16", turn)
-        return {name: each for name, each in tensors._asdict().items() if each is not None}
+        return calls.preview(*self.arguments(precision, 0))
 
     def error(self, result: Tensor, precision: Precision, turn: int) -> float:
         if not result.isfinite().all():
             return math.nan
         if (precision, turn) not in self._exact:
-            routing = Routing(*(each[self._sample] for each in self.turn(turn)[1]))
-            x = self.a[self._sample]
-            self._exact[precision, turn] = self._layer.result(x, routing, precision)
-        return _relative_error(result[self._sample], self._exact[precision, turn])
+            self._exact[precision, turn] = self.exact(precision, turn, self._sample)
+        return relative_error(result[self._sample], self._exact[precision, turn])
 
     def tolerance(self, precision: Precision) -> float:
-        """A last bit of the intermediate can move its quantized value by a whole step."""
-        return {"w4a16": 6e-3, "w4a8": 2e-2, "w4a4": 5e-2}[precision]
+        return LAYER_TOLERANCE[precision]
 
     def weights_read(self) -> timing.Weights:
-        codes = self._bytes_read // 17 * 16
-        pool = self.a.new_empty((self.turns, self._bytes_read), dtype=torch.uint8)
+        codes = self.bytes_read // 17 * 16
+        pool = self.a.new_empty((self.turns, self.bytes_read), dtype=torch.uint8)
         return [(row[:codes], row[codes:]) for row in pool]
-
-    def _arguments(self, precision: Precision, turn: int) -> tuple[ExpertsTensors, StackOptions]:
-        copy, (ids, weights) = self.turn(turn)
-        gate_up, gate_up_scale, down, down_scale = self._copies[copy]
-        tensors = ExpertsTensors(
-            self.a, ids, weights, None, gate_up, gate_up_scale, None, down, down_scale, None
-        )
-        return tensors, StackOptions(self.shape[2], precision)
-
-
-def _relative_error(result: Tensor, exact: Tensor) -> float:
-    return float((result.double() - exact).norm() / exact.norm())

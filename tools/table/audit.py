@@ -8,10 +8,9 @@ from typing import Literal, NamedTuple
 from f4gemm._errors import ArgumentError
 from f4gemm.gpus import GPUS
 from f4gemm.hsaco.families import K_STEP, N_MULTIPLE
-from f4gemm.launcher.explanation import dense_problem
 from f4gemm.launcher.select import unsuitable
+from f4gemm.launcher.shapes import checked_problem, problem_of
 from f4gemm.plan.config import Device
-from f4gemm.plan.problems import GemmProblem
 from f4gemm.tables.lookup import default_tables, rows_in_use, serving_ops
 from f4gemm.tables.rows import Key, Row, best_rows
 
@@ -26,6 +25,7 @@ class Finding(NamedTuple):
     def __str__(self) -> str:
         kind, row, cause = self
         shape = f"{row.m}x{row.n}x{row.k} at {row.precision}"
+        shape += f", top {row.top_k} of {row.experts}" if row.experts else ""
         return f"{row.where}: {kind}: {row.config.kernel} for {shape}: {cause}"
 
     @property
@@ -62,7 +62,11 @@ def callers(rows: Sequence[Row]) -> Iterator[str]:
         yield f"{counts['gemm']} rows are for gemm_a4w4 and the other calls that take A as MXFP4."
     if counts["quant_gemm"]:
         yield f"{counts['quant_gemm']} rows are for linear, Linear and quant_gemm."
-    if not counts["gemm"] and any(row.precision == "w4a4" for row in rows):
+    if counts["experts"]:
+        yield f"{counts['experts']} rows are for Experts and fused_moe."
+    if counts["grouped"]:
+        yield f"{counts['grouped']} rows are for grouped_linear."
+    if not counts["gemm"] and any((r.op, r.precision) == ("quant_gemm", "w4a4") for r in rows):
         yield "gemm_a4w4 and the other calls of f4gemm.aiter will use none: tune with --op gemm."
 
 
@@ -77,10 +81,10 @@ def fault(row: Row) -> Finding | None:
     if unknown := _unknown(row.arch, row.config.kernel):
         return Finding("unknown", row, unknown)
     try:
-        dense_problem(row.m, row.n, row.k, row.op, row.precision)
+        checked_problem(row.shape)
     except ArgumentError as error:
         return Finding("unsafe", row, str(error))
-    problem = GemmProblem.dense(row.op, row.m, row.n, row.k, row.precision)
+    problem = problem_of(row.shape)
     cause = unsuitable(problem, row.config, Device(row.arch, row.compute_units))
     return Finding("unsafe", row, cause) if cause else None
 
@@ -127,7 +131,7 @@ def for_aiter(rows: Iterable[Row]) -> list[Row]:
 
 def _used_for(row: Row, best: Mapping[Key, Row]) -> Row:
     """The row that a call of exactly this row's shape follows."""
-    problem = GemmProblem.dense(row.op, row.m, row.n, row.k, row.precision)
+    problem = problem_of(row.shape)
     for op in serving_ops(row.arch, row.op):
         other = best.get(row.key._replace(op=op))
         if other and other.origin == "measured":

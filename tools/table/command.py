@@ -126,9 +126,10 @@ def diff(
         )
         return
     if changes:
-        key = "arch", "compute_units", "op", "M", "N", "K", "precision"
-        lines = ((*c.key[: len(key)], *_choice(c.old), *_choice(c.new)) for c in changes)
-        output.print_table([*key, "old", "splits", "us", "new", "splits", "us"], lines)
+        key = "arch", "compute_units", "op", "M", "N", "K", "precision", "experts", "top_k"
+        shown = len(key) if any(change.key.experts for change in changes) else -2
+        lines = ((*c.key[:shown], *_choice(c.old), *_choice(c.new)) for c in changes)
+        output.print_table([*key[:shown], "old", "splits", "us", "new", "splits", "us"], lines)
     output.say(f"{len(changes)} shapes differ")
 
 

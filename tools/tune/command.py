@@ -16,7 +16,7 @@ from f4gemm._errors import ArgumentError
 from f4gemm._files import check_apart, check_writable
 from f4gemm.gpus import GPUS
 from f4gemm.plan.config import Op
-from f4gemm.tables.shapes import DEFAULT_OP, Shape, model_shapes, read_shapes
+from f4gemm.tables.shapes import Shape, model_shapes, read_shapes, usual_batch_sizes
 from f4gemm.tables.writer import row_fields
 from f4gemm.tools import options, output
 from f4gemm.tools.table import audit
@@ -27,7 +27,6 @@ from f4gemm.tools.tune.store import existing_table, wait_for_ranks
 from f4gemm.tools.tune.worker import real_gpu
 
 _USUAL = Settings()
-_BATCH_SIZES = (1, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192)
 _SHAPE_SOURCES = "pass -i shapes.csv, --config config.json, or -m M -n N -k K"
 
 
@@ -66,12 +65,14 @@ def command(
             "-m",
             "--batch-sizes",
             metavar="M,M,...",
-            help="For --config, or -n and -k. Default: 1, and powers of two from 16 to 8192.",
+            help="For --config, or -n and -k. Default: powers of two up to 8192.",
         ),
     ] = None,
     n: Annotated[int | None, options.N_OPTION] = None,
     k: Annotated[int | None, options.K_OPTION] = None,
-    op: Annotated[Op | None, options.op("Default: a CSV's column, or else quant_gemm.")] = None,
+    experts: Annotated[int | None, options.EXPERTS_OPTION] = None,
+    top_k: Annotated[int | None, options.TOP_K_OPTION] = None,
+    op: Annotated[Op | None, options.op("Default: a CSV's, or quant_gemm and experts.")] = None,
     precision: Annotated[
         options.Repeated, options.precision("Repeatable. Default: a CSV's column, or else w4a4.")
     ] = None,
@@ -108,10 +109,11 @@ def command(
     Examples:
       f4gemm tune --config Llama-3.1-70B/config.json --tp 8 -m 1,16,64 -o llama.csv
       f4gemm tune -m 1,16,64 -n 7168 -k 2048
+      f4gemm tune -n 2880 -k 2880 --experts 128 --top-k 4 --precision w4a16
     """
     if not 0 <= max_error <= 1:
         raise ArgumentError(f"--errRatio is {max_error}; pass a share from 0 to 1")
-    shapes = _shapes(inputs or [], config, tp, m, n, k, op)
+    shapes = _shapes(inputs or [], config, tp, m, n, k, op, experts, top_k)
     shapes = [s._replace(precision=each) for s in shapes for each in precision or [s.precision]]
     check_apart("-o", table, [*(inputs or []), *([config] if config else [])])
     check_writable(table)
@@ -152,6 +154,8 @@ def _shapes(
     n: int | None,
     k: int | None,
     op: Op | None,
+    experts: int | None,
+    top_k: int | None,
 ) -> list[Shape]:
     if tp and not config:
         raise ArgumentError("--tp needs --config")
@@ -159,12 +163,16 @@ def _shapes(
         raise ArgumentError("-n and -k give no whole shape; pass both, each with a number")
     if m and not (config or n):
         raise ArgumentError("-m needs --config, or -n and -k; a CSV gives its own M")
-    batch_sizes = _batch_sizes(",".join(m)) if m else _BATCH_SIZES
+    if (experts or top_k) and not n:
+        raise ArgumentError("--experts and --top-k need -n and -k")
+    batch_sizes = _batch_sizes(",".join(m)) if m else ()
     shapes = [shape for path in inputs for shape in read_shapes(path, op)]
     if config:
-        shapes += model_shapes(config, tp or 1, batch_sizes, op or DEFAULT_OP)
+        shapes += model_shapes(config, tp or 1, batch_sizes, op)
     if n and k:
-        shapes += [Shape(op or DEFAULT_OP, size, n, k) for size in batch_sizes]
+        op, experts, top_k = options.operation(op, experts, top_k)
+        sizes = batch_sizes or usual_batch_sizes(op)
+        shapes += [Shape(op, size, n, k, experts=experts, top_k=top_k) for size in sizes]
     if not shapes:
         raise ArgumentError(f"there is no shape to tune; {_SHAPE_SOURCES}")
     return shapes
@@ -240,7 +248,7 @@ def _summary(result: Result) -> str:
 
 
 def _result_fields(result: Result) -> dict[str, object]:
-    op, m, n, k, precision, where = result.shape
+    op, m, n, k, precision, experts, top_k, where = result.shape
     candidates = [c._asdict() | outcome._asdict() for c, outcome in result.outcomes.items()]
     row = row_fields(result.row) if result.row else None
     return {
@@ -249,6 +257,7 @@ def _result_fields(result: Result) -> dict[str, object]:
         "m": m,
         "n": n,
         "k": k,
+        **({"experts": experts, "top_k": top_k} if experts else {}),
         "from": where,
         "row": row,
         "candidates": candidates,

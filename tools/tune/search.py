@@ -7,10 +7,9 @@ from typing import NamedTuple
 
 from f4gemm._errors import ArgumentError
 from f4gemm.gpus import GPUS
-from f4gemm.launcher.explanation import dense_problem
 from f4gemm.launcher.select import select
+from f4gemm.launcher.shapes import checked_problem
 from f4gemm.plan.config import Config, Device
-from f4gemm.plan.problems import GemmProblem
 from f4gemm.quant.constants import ceil_div
 from f4gemm.tables.rows import Key, Origin, Row
 from f4gemm.tables.shapes import Shape
@@ -52,14 +51,17 @@ Report = Callable[[Progress], None]
 
 
 def distinct(shapes: Sequence[Shape]) -> list[Shape]:
-    """Checked, without repeats, and with one weight's shapes together."""
+    """Checked, without repeats, and with one weight's shapes together. M is at most one chunk."""
     found: dict[tuple[object, ...], Shape] = {}
     for shape in shapes:
         try:
-            _problem(shape)
+            problem = checked_problem(shape)
+            if problem.top_k > problem.experts:
+                raise ArgumentError(f"top_k is {problem.top_k}, of only {problem.experts} experts")
         except ArgumentError as error:
             raise ArgumentError(f"{shape.where}: {error}" if shape.where else error) from None
-        found.setdefault((shape.n, shape.k, shape.op, shape.precision, shape.m), shape)
+        weight = shape.n, shape.k, shape.experts, problem.top_k, shape.op, shape.precision
+        found.setdefault((*weight, problem.m), shape._replace(m=problem.m, top_k=problem.top_k))
     return [found[key] for key in sorted(found)]
 
 
@@ -101,7 +103,7 @@ def model(shapes: Sequence[Shape], output: Path, device: Device) -> list[Result]
     for shape in distinct(shapes):
         row = measured.get(_key(shape, device))
         if row is None:
-            problem = _problem(shape)
+            problem = checked_problem(shape)
             config = select(problem, device, tables=[]).config
             us = dict(GPUS[device.arch].rank(problem, device))[config]
             row = _row(shape, device, "", config, Outcome("timed", us), "modelled")
@@ -158,14 +160,10 @@ class _Search:
         return outcome
 
 
-def _problem(shape: Shape) -> GemmProblem:
-    return dense_problem(shape.m, shape.n, shape.k, shape.op, shape.precision)
-
-
 def _compile(work: Sequence[tuple[Shape, list[Config]]], device: Device, report: Report) -> None:
     plans = []
     for shape, configs in work:
-        problem = _problem(shape)
+        problem = checked_problem(shape)
         for config in configs:
             with suppress(ArgumentError):  # its trial will report it
                 plans.append(GPUS[device.arch].build(problem, config, device))
@@ -176,7 +174,7 @@ def _candidates(shape: Shape, device: Device, settings: Settings) -> list[Config
     gpu = GPUS[device.arch]
     configs = [
         config
-        for config in gpu.candidates(_problem(shape), device)
+        for config in gpu.candidates(checked_problem(shape), device)
         if settings.bf16_splits or config.splits == 1 or not gpu.family(config).bf16_splits
     ]
     # Each family has a model of its own, so only a measurement can compare their best.
@@ -185,7 +183,7 @@ def _candidates(shape: Shape, device: Device, settings: Settings) -> list[Config
 
 
 def _key(shape: Shape, device: Device) -> Key:
-    return Key(*device, shape.op, shape.m, shape.n, shape.k, shape.precision)
+    return Key._make((*device, *shape[:-1]))
 
 
 def _row(
@@ -194,5 +192,5 @@ def _row(
     by = f"f4gemm {version_of('f4gemm') or ''}".strip()
     us = outcome.us and round(outcome.us, 3)
     error = outcome.error and float(f"{outcome.error:.3g}")
-    op, m, n, k, precision, _ = shape
-    return Row(*device, card, op, m, n, k, config, us, error, origin, by, precision)
+    op, m, n, k, precision, experts, top_k, _ = shape
+    return Row(*device, card, op, m, n, k, config, us, error, origin, by, precision, experts, top_k)

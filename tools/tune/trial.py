@@ -1,6 +1,7 @@
 """One trial on the GPU: run a candidate, check it against the reference, and time it."""
 
 import math
+from abc import ABC, abstractmethod
 from collections.abc import Callable
 from typing import NamedTuple
 
@@ -12,9 +13,12 @@ from f4gemm.launcher import calls
 from f4gemm.launcher.backends import driver_for, use_driver
 from f4gemm.launcher.drivers.protocol import Driver
 from f4gemm.launcher.options import Options
+from f4gemm.plan.config import Config
 from f4gemm.quant.constants import ceil_div
 from f4gemm.tables.shapes import Shape
+from f4gemm.tools.expert_operands import LAYER_TOLERANCE, Rotation, cold_copies, random_weights
 from f4gemm.tools.operands import random_inputs
+from f4gemm.tools.plan_calls import of_config
 from f4gemm.tools.timing import chained, cold_weights, graph_us
 from f4gemm.tools.tune.messages import Outcome, Trial
 
@@ -54,18 +58,27 @@ def open_gpu(ordinal: int) -> Gpu:
     return Gpu(driver, card, graph_us)
 
 
-class _Case:
-    """One shape's operands, output and expected result."""
+class _Calls(NamedTuple):
+    """`call(i)` takes the i-th of `turns` sets of weights, and reads `a`."""
 
-    def __init__(self, shape: Shape, device: torch.device) -> None:
-        inputs = random_inputs(shape.m, shape.n, shape.k, device)
-        self.shape, self.inputs = shape, inputs.quantized() if shape.op == "gemm" else inputs
-        self.expected = self.inputs.product(shape.precision, dtype=torch.float32)
-        self.out = torch.empty_like(self.expected, dtype=torch.bfloat16)
+    call: Callable[[int], object]
+    turns: int
+    a: torch.Tensor
+
+
+class _Case(ABC):
+    """One shape's operands, its output, and the expected result of the last turn."""
+
+    def __init__(self, shape: Shape, expected: torch.Tensor, tolerance: float = _WRONG) -> None:
+        self.shape, self.expected, self.tolerance = shape, expected, tolerance
+        self.out = torch.empty_like(expected, dtype=torch.bfloat16)
+
+    @abstractmethod
+    def calls(self, config: Config, cold_bytes: int) -> _Calls: ...
 
     def errors(self) -> tuple[float, float]:
         """The relative L2 error of `out`, and the share of its values outside the tolerance."""
-        rows = max(1, _CHUNK_VALUES // self.shape.n)
+        rows = max(1, _CHUNK_VALUES // self.out.shape[1])
         squares = outside = 0.0
         for first in range(0, self.shape.m, rows):
             out, expected = self.out[first : first + rows], self.expected[first : first + rows]
@@ -73,6 +86,41 @@ class _Case:
             squares += float(gap.norm()) ** 2
             outside += float((gap > expected.abs().add_(1).mul_(_TOLERANCE)).sum())
         return squares**0.5 / (float(self.expected.norm()) or 1), outside / self.out.numel()
+
+
+class _Gemm(_Case):
+    def __init__(self, shape: Shape, device: torch.device) -> None:
+        inputs = random_inputs(shape.m, shape.n, shape.k, device)
+        self._inputs = inputs.quantized() if shape.op == "gemm" else inputs
+        super().__init__(shape, self._inputs.product(shape.precision, dtype=torch.float32))
+
+    def calls(self, config: Config, cold_bytes: int) -> _Calls:
+        shape, (kernel, splits) = self.shape, config
+        options = Options(kernel=kernel, splits=splits, n=shape.n, precision=shape.precision)
+        a, a_scale, _, _ = self._inputs.shuffled()
+        copies = cold_weights(self._inputs, cold_bytes)
+
+        def call(copy: int) -> None:
+            calls.gemm(a, a_scale, *copies[copy], None, self.out, options)
+
+        return _Calls(call, len(copies), a)
+
+
+class _Stack(_Case):
+    """A grouped GEMM or an expert layer, with uniform routing."""
+
+    def __init__(self, shape: Shape, device: torch.device) -> None:
+        self._weights = random_weights(shape, device)
+        tolerance = max(_WRONG, LAYER_TOLERANCE[shape.precision] * (shape.op == "experts"))
+        expected = Rotation(self._weights, [()], shape.m, shape.top_k).exact(shape.precision, 0)
+        super().__init__(shape, expected.float(), tolerance)
+
+    def calls(self, config: Config, cold_bytes: int) -> _Calls:
+        copies = cold_copies(self._weights, cold_bytes)
+        rotation = Rotation(self._weights, copies, self.shape.m, self.shape.top_k)
+        run = of_config(self.shape, config, rotation.buffers, self.out)
+        # Backwards, so that the last turn is the one whose result is known.
+        return _Calls(lambda turn: run(rotation.turns - 1 - turn), rotation.turns, rotation.a)
 
 
 class Bench:
@@ -107,29 +155,25 @@ class Bench:
         if self._case is None or self._case.shape != shape:
             self._case = None  # first, so that the two never need memory together
             torch.cuda.empty_cache()  # nothing else returns the pools of discarded graphs
-            self._case = _Case(shape, self._device)
+            self._case = (_Stack if shape.experts else _Gemm)(shape, self._device)
         return self._case
 
     def _measure(self, trial: Trial) -> Outcome:
-        shape, (kernel, splits), effort, max_error = trial
+        shape, config, effort, max_error = trial
         case = self._case_of(shape)
-        options = Options(kernel=kernel, splits=splits, n=shape.n, precision=shape.precision)
-        thrift = _COMPUTE_BOUND_THRIFT if shape.m >= _COMPUTE_BOUND_M else 1
-        a, a_scale, _, _ = case.inputs.shuffled()
-        copies = cold_weights(case.inputs, effort.cold_bytes // thrift)
-
-        def call(copy: int) -> None:
-            calls.gemm(a, a_scale, *copies[copy], None, case.out, options)
-
+        # Experts have few rows each, so they stay bound by memory.
+        rows = shape.m * shape.top_k // shape.experts if shape.experts else shape.m
+        thrift = _COMPUTE_BOUND_THRIFT if rows >= _COMPUTE_BOUND_M else 1
+        call, turns, a = case.calls(config, effort.cold_bytes // thrift)
         case.out.fill_(torch.nan)
         for _ in range(1 + effort.warmup):
-            call(0)
+            call(turns - 1)
         outcome = _verdict(case, max_error)
         if outcome.status != "timed":
             return outcome
         self._timing = True
         min_calls = ceil_div(effort.iters, thrift)
-        us = self._gpu.time(chained(call, a), len(copies), min_calls, effort.replays)
+        us = self._gpu.time(chained(call, a), turns, min_calls, effort.replays)
         self._timing = False
         # Back to back, a kernel can show a race that it does not show alone.
         outcome = _verdict(case, max_error)
@@ -140,7 +184,7 @@ def _verdict(case: _Case, max_error: float) -> Outcome:
     relative, outside = case.errors()
     if math.isnan(relative):
         return Outcome("wrong", detail="some outputs are NaN, or were never stored")
-    if relative > _WRONG:
+    if relative > case.tolerance:
         return Outcome("wrong", detail=f"relative error {relative:.3g}")
     if outside > max_error:
         return Outcome("inaccurate", None, outside, f"{outside:.2%} of outputs are off by over 1%")
