@@ -4,6 +4,8 @@ import copy
 import json
 import logging
 import pickle
+import re
+import runpy
 
 import pytest
 import torch
@@ -26,6 +28,7 @@ from .test_expert_models import (
     peak_bytes,
     write,
 )
+from .test_hugging_face import EXAMPLES
 
 transformers = pytest.importorskip("transformers", "5.27")
 pytest.importorskip("accelerate")
@@ -256,3 +259,12 @@ def test_bad_arguments_are_named(llama, tmp_path):
         from_pretrained(tmp_path)
     with pytest.raises(ArgumentError, match="exclude is for float checkpoints"):
         from_pretrained(tmp_path, exclude="lm_head")
+
+
+def test_the_speed_example_goes_on_after_a_failure(capsys):
+    main = runpy.run_path(str(EXAMPLES / "generate_speed.py"))["main"]
+    quick = "--tiny --modes graph --batch 2 --tokens 2 --repeats 1"
+    main(f"{quick} --contenders bf16 f4gemm --experts auto none".split())
+    rows = capsys.readouterr().out.splitlines()[3:]
+    assert "bf16 failed: ValueError" in rows.pop(1)
+    assert len(rows) == 3 and all(re.search(r"graph +2 +\d+\.\d .* 100%$", row) for row in rows)
