@@ -12,6 +12,7 @@ from typing import Any
 import torch
 from torch import Size, Tensor
 
+from f4gemm._errors import ArgumentError
 from f4gemm.gpus import GPUS
 from f4gemm.launcher import reference, rows, validate
 from f4gemm.launcher.backends import current_scope, driver_for
@@ -54,22 +55,22 @@ def gemm(
         # Written out, since a helper would cost 0.1 µs a tensor, as would a tuple of strides.
         # fmt: off
         key = (
-            width, len(shape), a.is_contiguous() or _spacing(a),
+            width, len(shape), a.is_contiguous() or spacing(a),
             a.dtype, a.get_device(), a.is_neg(),
             b.shape, b.is_contiguous() or b.stride(), b.dtype, b.get_device(),
             b_scale.shape, b_scale.is_contiguous() or b_scale.stride(),
             b_scale.dtype, b_scale.get_device(),
             a_scale is None or (
-                _scale_rows(a_scale, m), a_scale.is_contiguous() or _spacing(a_scale),
+                _scale_rows(a_scale, m), a_scale.is_contiguous() or spacing(a_scale),
                 a_scale.dtype, a_scale.get_device(),
             ),
             bias is None or (
                 bias.shape if bias.dim() == 1 else _token_rows(bias, shape),
-                bias.is_contiguous() or _spacing(bias),
+                bias.is_contiguous() or spacing(bias),
                 bias.dtype, bias.get_device(), bias.is_neg(),
             ),
             out is None or (
-                out.shape[-1], out.shape[:-1] == shape[:-1], out.is_contiguous() or _spacing(out),
+                out.shape[-1], out.shape[:-1] == shape[:-1], out.is_contiguous() or spacing(out),
                 out.dtype, out.get_device(), out.is_neg(),
             ),
             options,
@@ -91,8 +92,8 @@ def quantize(x: Tensor, shuffle: bool, rounding: Rounding) -> tuple[Tensor, Tens
     cache = current_scope().calls
     try:
         shape = x.shape
-        m, spacing = x.numel() // shape[-1], x.is_contiguous() or _spacing(x)
-        key = shape[-1], len(shape), spacing, x.dtype, x.get_device(), x.is_neg(), shuffle, rounding
+        m, layout = x.numel() // shape[-1], x.is_contiguous() or spacing(x)
+        key = shape[-1], len(shape), layout, x.dtype, x.get_device(), x.is_neg(), shuffle, rounding
         call: Quantize | None = cache.find(key, m)
     except NOT_A_KEY:
         validate.quantize_problem(x, shuffle, rounding)
@@ -103,7 +104,7 @@ def quantize(x: Tensor, shuffle: bool, rounding: Rounding) -> tuple[Tensor, Tens
     return call(m, shape, x)
 
 
-def _spacing(tensor: Tensor) -> Hashable:
+def spacing(tensor: Tensor) -> Hashable:
     """Leaves out the shape if the rows are evenly spaced."""
     strides = tensor.stride()
     if len(strides) == 2 and strides[1] == 1:
@@ -130,6 +131,11 @@ def _token_rows(bias: Tensor, a_shape: Size) -> Hashable:
 def _new_gemm(key: Hashable, tensors: Tensors, options: Options) -> tuple[range, Gemm]:
     problem = validate.gemm_problem(tensors, options)
     driver, batch = driver_for(tensors.a.device), batch_range(problem.m)
+    if driver and options.prepared_for not in (None, driver.device.arch):
+        raise ArgumentError(
+            f"the input was quantized for {options.prepared_for}, but this GEMM runs on "
+            f"{driver.device.arch}; quantize it under the same backend"
+        )
     if problem.m == 0 or problem.n == 0:
         return batch, lambda _m, _shape, *tensors: _empty_gemm(Tensors._make(tensors), problem)
     validate.check_memory(tensors.named(options))
@@ -152,7 +158,7 @@ def _bound_gemm(
     problem, _, _, plan = planned
     run = bind(plan, driver, Tensors._fields)
     _, ordinal, current_device, _, _, activate = driver.torch_device
-    allocate = _allocator(driver, dimensions, problem.n, validate.TORCH_DTYPES[problem.out.format])
+    allocate = allocator(driver, dimensions, problem.n, validate.TORCH_DTYPES[problem.out.format])
     out_size = plan.buffers["out"].size
     inputs = [
         (Tensors._fields.index(name), buffer.size)
@@ -239,9 +245,9 @@ def _bound_quantize(problem: QuantizeProblem, driver: Driver, dimensions: int) -
     run = bind(GPUS[driver.device.arch].build_quantize(problem), driver)
     _, ordinal, current_device, _, empty, activate = driver.torch_device
     uint8, scale_shape, shuffle = torch.uint8, problem.scale_shape, problem.shuffle
-    allocate = _allocator(driver, dimensions, problem.a.columns // 2, uint8)
+    allocate = allocator(driver, dimensions, problem.a.columns // 2, uint8)
     scale_strides = scale_shape(1)[1], 1
-    allocate_plain = _allocator(driver, dimensions, scale_strides[0], uint8)
+    allocate_plain = allocator(driver, dimensions, scale_strides[0], uint8)
 
     def call(m: int, shape: Size, x: Tensor) -> tuple[Tensor, Tensor]:
         if current_device() != ordinal:
@@ -263,7 +269,7 @@ def _quantize_a_copy(problem: QuantizeProblem, x: Tensor) -> tuple[Tensor, Tenso
     return quantize(rows.made_usable(x, rows.ALIGNED), problem.shuffle, problem.rounding)
 
 
-def _allocator(
+def allocator(
     driver: Driver, dimensions: int, width: int, dtype: torch.dtype
 ) -> Callable[[Size], Tensor]:
     """Makes a dense tensor of the given shape, but with rows of `width`."""

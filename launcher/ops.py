@@ -21,9 +21,10 @@ _OPTIONS = (
     'str rounding="even", str? kernel=None, SymInt? splits=None, ScalarType? out_dtype=None, '
     "SymInt? n=None, bool b_shuffled=True, bool scales_shuffled=True, float alpha=1.0, "
     "float beta=1.0, bool batch_invariant=False, bool zero_padded=False, "
-    'str precision="w4a4"'
+    'str precision="w4a4", str? prepared_for=None'
 )
 _BEFORE_NAMES = Options._fields.index("names")
+_NAMES = Options().names
 
 
 def gemm(
@@ -35,8 +36,8 @@ def gemm(
     out: Tensor | None,
     options: Options,
 ) -> Tensor:
-    *before, _names, precision = options  # older Dynamo cannot slice a NamedTuple
-    fields = *before, precision
+    *before, _names, precision, prepared_for = options  # older Dynamo cannot slice a NamedTuple
+    fields = *before, precision, prepared_for
     if out is None:
         result: Tensor = torch.ops.f4gemm.gemm(a, a_scale, b, b_scale, bias, *fields)
         return result
@@ -53,7 +54,8 @@ def _options(fields: tuple[Any, ...]) -> Options:
     """torch leaves out the last arguments if they have their defaults."""
     if len(fields) <= _BEFORE_NAMES:
         return Options(*fields)
-    return Options(*fields[:-1])._replace(precision=fields[-1])
+    with_names: tuple[Any, ...] = *fields[:_BEFORE_NAMES], _NAMES, *fields[_BEFORE_NAMES:]
+    return Options(*with_names)
 
 
 def _gemm(

@@ -23,4 +23,6 @@ class Options(NamedTuple):
     zero_padded: bool = False  # the caller vouches that b_scale's padding is 0x00
     # How errors refer to a, a_scale, b and b_scale.
     names: tuple[str, str, str, str] = ("a", "a_scale", "b", "b_scale")
-    precision: Precision = "w4a4"  # last, since pickled layers hold these fields by position
+    # New fields go last, since pickled layers hold them by position.
+    precision: Precision = "w4a4"
+    prepared_for: str | None = None  # the GPU in whose InputLayout `a` and `a_scale` are

@@ -9,9 +9,10 @@ from f4gemm._once import warn_once
 from f4gemm.gpus import find_kernel
 from f4gemm.launcher import validate
 from f4gemm.launcher.options import Options
-from f4gemm.plan.problems import GemmProblem, Operand, QuantizeProblem
+from f4gemm.plan.problems import GemmProblem, InputLayout, Operand, QuantizeProblem
 from f4gemm.quant import format, layouts, reference
 from f4gemm.quant.constants import round_up
+from f4gemm.quant.prepared import DECODERS
 
 
 def bound_gemm(problem: GemmProblem, options: Options) -> Callable[[validate.Tensors], Tensor]:
@@ -46,6 +47,11 @@ def quantize(problem: QuantizeProblem, x: Tensor) -> tuple[Tensor, Tensor]:
     return packed, scales
 
 
+def decode(layout: InputLayout, values: Tensor, scales: Tensor, k: int) -> Tensor:
+    """A prepared A as float32 `[M, K]`."""
+    return DECODERS[layout.format](values.reshape(-1, layout.row_bytes), scales, k)
+
+
 def _product(problem: GemmProblem, tensors: validate.Tensors) -> Tensor:
     a, a_scale, b, b_scale, bias, _ = tensors
     n, width = problem.n, a.shape[-1]
@@ -53,6 +59,8 @@ def _product(problem: GemmProblem, tensors: validate.Tensors) -> Tensor:
     exact = torch.float64 if problem.batch_invariant else torch.float32
     if a_scale is None:
         a = reference.activations(a.reshape(-1, width), problem.precision, problem.rounding, exact)
+    elif problem.prepared:
+        a = decode(problem.prepared, a, a_scale, problem.k).to(exact)
     else:
         a = a.view(torch.uint8).reshape(-1, width)
         a = format.dequantize(a, _plain_scales(problem.b_scale, a_scale, len(a)), exact)

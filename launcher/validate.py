@@ -10,6 +10,7 @@ import torch
 
 from f4gemm._errors import ArgumentError
 from f4gemm._once import warn_once
+from f4gemm.gpus import GPUS
 from f4gemm.launcher import rows, settings
 from f4gemm.launcher.options import Options
 from f4gemm.plan.problems import (
@@ -20,6 +21,7 @@ from f4gemm.plan.problems import (
     Epilogue,
     Format,
     GemmProblem,
+    InputLayout,
     Operand,
     QuantizeProblem,
 )
@@ -31,7 +33,14 @@ from f4gemm.quant.checks import (
     check_rounding,
     check_tensor,
 )
-from f4gemm.quant.constants import BLOCK, Rounding, check_precision, round_up, shuffled_scale_shape
+from f4gemm.quant.constants import (
+    BLOCK,
+    Precision,
+    Rounding,
+    check_precision,
+    round_up,
+    shuffled_scale_shape,
+)
 
 FLOATS: dict[torch.dtype, Format] = {
     torch.bfloat16: "bf16",
@@ -76,7 +85,15 @@ def gemm_problem(tensors: Tensors, options: Options) -> GemmProblem:
     if out is not None:
         check_beside("out", out, FLOAT_DTYPES, a.device)
 
-    m, k = rows_and_k(a_name, a, values_per_element=2 if a_scale is not None else 1)
+    prepared = None
+    if options.prepared_for is None:
+        m, k = rows_and_k(a_name, a, values_per_element=2 if a_scale is not None else 1)
+    else:
+        m, k = math.prod(a.shape[:-1]), b.shape[-1] * 2
+        prepared = input_layout(options.prepared_for, options.precision, k)
+        scales = check_tensor(a_scale_name, a_scale, SCALE_DTYPES)
+        if (a.shape[-1], scales.shape) != (prepared.row_bytes, prepared.scale_shape(m)):
+            bad_shape(a_name, a, f"it was not quantized for K = {k} at {options.precision}")
     if b.dim() != 2 or b.shape[1] * 2 != k:
         bad_shape(b_name, b, f"{a_name} has K = {k}, so it must be [N, {k // 2}]")
     n = _width(b, out, options)
@@ -86,7 +103,7 @@ def gemm_problem(tensors: Tensors, options: Options) -> GemmProblem:
             f"{b_scale_name} has more rows than shuffle_scales gives for {b_name}, and only its "
             "first are used; is it another weight's?"
         )
-    if a_scale is not None:
+    if a_scale is not None and not prepared:
         if options.precision != "w4a4":
             raise ArgumentError(
                 f"{a_name} is already MXFP4, so it cannot run at {options.precision}"
@@ -107,8 +124,9 @@ def gemm_problem(tensors: Tensors, options: Options) -> GemmProblem:
         added = Operand(FLOATS[bias.dtype], m, n, 0 if bias.numel() == n else bias_stride)
         epilogue = Epilogue(epilogue.alpha, float(options.beta), added)
     blocks, shuffled = k // BLOCK, bool(options.scales_shuffled)
+    packed: Format = prepared.format if prepared else "fp4"
     return GemmProblem(
-        a=Operand(FLOATS[a.dtype] if a_scale is None else "fp4", m, k, a_stride),
+        a=Operand(FLOATS[a.dtype] if a_scale is None else packed, m, k, a_stride),
         a_scale=None if a_scale is None else Operand("e8m0", m, blocks, a_scale_stride, shuffled),
         b=Operand("fp4", n, k, b_stride, bool(options.b_shuffled)),
         b_scale=Operand("e8m0", n, blocks, b_scale_stride, shuffled, options.zero_padded),
@@ -119,7 +137,15 @@ def gemm_problem(tensors: Tensors, options: Options) -> GemmProblem:
         epilogue=epilogue,
         batch_invariant=options.batch_invariant or settings.batch_invariant(),
         aiter_only=settings.aiter_only(),
+        prepared=prepared,
     )
+
+
+def input_layout(arch: str, precision: Precision, k: int) -> InputLayout:
+    producers = GPUS[arch].producers if arch in GPUS else None
+    if not (layout := producers and producers.layout(precision, k)):
+        raise ArgumentError(f"no {arch} kernel quantizes an input of K = {k} at {precision}")
+    return layout
 
 
 def quantize_problem(x: torch.Tensor, shuffle: bool, rounding: Rounding) -> QuantizeProblem:
@@ -132,17 +158,19 @@ def quantize_problem(x: torch.Tensor, shuffle: bool, rounding: Rounding) -> Quan
     return QuantizeProblem(a, range(m, m + 1), bool(shuffle), rounding)
 
 
-def check_memory(tensors: Mapping[str, torch.Tensor | None]) -> None:
-    """Check what the cache key does not cover: that memory exists, and `out` has its own."""
+def check_memory(tensors: Mapping[str, torch.Tensor | None], written: str = "out") -> None:
+    """Check what the cache key does not cover: that memory exists, and the output has its own."""
     present = [(name, tensor) for name, tensor in tensors.items() if tensor is not None]
     for name, tensor in present:
         check_has_memory(name, tensor)
-    if (out := tensors.get("out")) is None or out.numel() == 0:
+    if (out := tensors.get(written)) is None or out.numel() == 0:
         return
     start, end = out.data_ptr(), out.data_ptr() + rows.span(out)
     for name, tensor in present[:-1]:
         if tensor.data_ptr() < end and start < tensor.data_ptr() + rows.span(tensor):
-            raise ArgumentError(f"out overlaps {name} in memory; pass a separate tensor as out")
+            raise ArgumentError(
+                f"{written} overlaps {name} in memory; pass a separate tensor as {written}"
+            )
 
 
 def check_has_memory(name: str, tensor: torch.Tensor) -> None:
@@ -238,16 +266,18 @@ def _check_bias(bias: torch.Tensor, a: torch.Tensor, n: int) -> None:
         bad_shape("bias", bias, f"it must be [{n}] or {list(full)}")
 
 
-def check_out(out: torch.Tensor, shape: tuple[int, ...], dtype: torch.dtype) -> None:
+def check_out(
+    out: torch.Tensor, shape: tuple[int, ...], dtype: torch.dtype, name: str = "out"
+) -> None:
     if out.shape != shape:
-        bad_shape("out", out, f"it must be {list(shape)}")
+        bad_shape(name, out, f"it must be {list(shape)}")
     if out.dtype != dtype:
-        raise ArgumentError(f"out has dtype {out.dtype}; pass {dtype}")
+        raise ArgumentError(f"{name} has dtype {out.dtype}; pass {dtype}")
     reach = 1
     for step, size in sorted(zip(out.stride(), out.shape, strict=True)):
         if size > 1 and step < reach and out.numel():
             raise ArgumentError(
-                f"out has strides {list(out.stride())}, so its elements share memory; "
+                f"{name} has strides {list(out.stride())}, so its elements share memory; "
                 "pass a tensor that is not expanded"
             )
         reach += (size - 1) * step

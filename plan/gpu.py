@@ -10,6 +10,7 @@ from f4gemm.plan.config import Config, Device
 from f4gemm.plan.family import Family, Problem, Ranking
 from f4gemm.plan.launches import Plan
 from f4gemm.plan.problems import QuantizeProblem
+from f4gemm.plan.producers import ProducerProblem, Producers
 
 
 @dataclass(frozen=True)
@@ -23,6 +24,7 @@ class Gpu:
     quantizer: Callable[[PlanBuilder, QuantizeProblem], str]  # adds launches; returns their name
     emulated: bool = False  # its kernels are code objects, which the emulator runs
     read_floor: Callable[[int, int], Plan] | None = None  # reads that much of `b` and `b_scale`
+    producers: Producers | None = None
 
     @property
     def device(self) -> Device:
@@ -70,6 +72,11 @@ class Gpu:
     def build_quantize(self, problem: QuantizeProblem) -> Plan:
         plan = PlanBuilder(problem.batch, problem.buffers())
         return plan.finish(Config(self.quantizer(plan, problem)))
+
+    def build_producer(self, problem: ProducerProblem, device: Device) -> Plan:
+        assert self.producers, "only a GPU that has them is given such a problem"
+        plan = PlanBuilder(problem.batch, problem.buffers())
+        return plan.finish(Config(self.producers.plan(plan, problem, device)))
 
     def _families_for(self, problem: Problem) -> list[Family[Any]]:
         return [

@@ -1,5 +1,6 @@
 """A validated call, reduced to what decides its launches. One problem type for each operation."""
 
+import math
 from dataclasses import dataclass, replace
 from typing import ClassVar, Literal, NamedTuple
 
@@ -15,10 +16,10 @@ from f4gemm.quant.constants import (
     shuffled_scale_shape,
 )
 
-Format = Literal["bf16", "fp16", "fp32", "fp4", "e8m0", "i32", "i64"]
+Format = Literal["bf16", "fp16", "fp32", "fp4", "fp8", "e8m0", "i32", "i64"]
 
 BITS: dict[Format, int] = {"bf16": 16, "fp16": 16, "fp32": 32, "fp4": 4, "e8m0": 8}
-BITS |= {"i32": 32, "i64": 64}
+BITS |= {"fp8": 8, "i32": 32, "i64": 64}
 
 ALIGNMENT = 16
 
@@ -63,6 +64,27 @@ class Operand(NamedTuple):
         return Buffer(lambda m: (round_up(rows or m, multiple) - 1) * stride + row_bytes, writable)
 
 
+class InputLayout(NamedTuple):
+    """An A that a producer has prepared for one GPU: two dense byte matrices, values and scales.
+
+    Only their sizes are fixed here. What they hold, and in which order, is up to that GPU.
+    """
+
+    format: Format  # names its decoder in `quant/prepared.py`
+    row_bytes: int  # of the values, which have M rows
+    scale_row_bytes: int
+    scale_row_multiple: int  # to which M is padded for the scales
+
+    def scale_shape(self, m: int) -> tuple[int, int]:
+        return round_up(m, self.scale_row_multiple), self.scale_row_bytes
+
+    def buffers(self, name: str, writable: bool = False) -> dict[str, Buffer]:
+        return {
+            name: Buffer(lambda m: m * self.row_bytes, writable),
+            f"{name}_scale": Buffer(lambda m: math.prod(self.scale_shape(m)), writable),
+        }
+
+
 class Epilogue(NamedTuple):
     """`alpha * sums + beta * bias`."""
 
@@ -94,6 +116,7 @@ class GemmProblem:
     epilogue: Epilogue = Epilogue()  # noqa: RUF009
     batch_invariant: bool = False  # a row's bits must not depend on M
     aiter_only: bool = False  # where aiter has kernels, ours run only when named
+    prepared: InputLayout | None = None  # a producer wrote `a` and `a_scale`, at `precision`
 
     @staticmethod
     def dense(op: DenseOp, m: int, n: int, k: int, precision: Precision = "w4a4") -> "GemmProblem":
@@ -144,10 +167,11 @@ class GemmProblem:
         return {name: operand for name, operand in named.items() if operand}
 
     def buffers(self) -> dict[str, Buffer]:
-        return {
+        buffers = {
             name: operand.buffer(per_token=name not in ("b", "b_scale"), writable=name == "out")
             for name, operand in self.operands().items()
         }
+        return buffers | self.prepared.buffers("a") if self.prepared else buffers
 
 
 @dataclass(frozen=True, slots=True)

@@ -60,7 +60,7 @@ class Activation:
             if constant in defaults:
                 value = defaults[constant] if value is None else value
                 divides = self.name == "situ"
-                object.__setattr__(self, constant, _number(constant, value, positive=divides))
+                object.__setattr__(self, constant, finite_number(constant, value, positive=divides))
             elif value is not None:
                 raise ArgumentError(f"activation {self.name!r} has no constant {constant}")
 
@@ -71,11 +71,11 @@ def gating(activation: Activation | str, limit: float | None = None) -> Gating:
         activation = Activation(activation)
     constants = [getattr(activation, name) for name in ACTIVATIONS[activation.name]]
     unclamped = limit is None or (isinstance(limit, float) and limit == math.inf)
-    clamp = math.inf if unclamped else _number("limit", limit, positive=True)
+    clamp = math.inf if unclamped else finite_number("limit", limit, positive=True)
     return Gating(activation.name, *constants)._replace(limit=clamp)
 
 
-def _number(name: str, value: object, *, positive: bool) -> float:
+def finite_number(name: str, value: object, *, positive: bool) -> float:
     smallest, largest = _FLOAT32_RANGE
     if (
         not isinstance(value, Real)

@@ -37,6 +37,11 @@ def check_floats(name: str, value: object) -> torch.Tensor:
     return floats
 
 
+def check_result_dtype(dtype: object) -> None:
+    if dtype not in (*FLOAT_DTYPES, torch.float64):
+        raise ArgumentError(f"dtype is {dtype}; pass torch.bfloat16, float16, float32 or float64")
+
+
 def check_rounding(rounding: object) -> None:
     if not isinstance(rounding, str) or rounding not in ROUNDING_CARRY:
         allowed = ", ".join(map(repr, ROUNDING_CARRY))

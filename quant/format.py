@@ -6,8 +6,8 @@ import torch
 
 from f4gemm._errors import ArgumentError
 from f4gemm.quant.checks import (
-    FLOAT_DTYPES,
     check_floats,
+    check_result_dtype,
     check_rounding,
     packed_bytes,
     scale_bytes,
@@ -48,8 +48,7 @@ def dequantize(
 ) -> torch.Tensor:
     """Unshuffled `packed[..., K / 2]` and `scales[..., K / 32]` as `dtype[..., K]`."""
     packed, scales = packed_bytes("packed", packed), scale_bytes("scales", scales)
-    if dtype not in (*FLOAT_DTYPES, torch.float64):
-        raise ArgumentError(f"dtype is {dtype}; pass torch.bfloat16, float16, float32 or float64")
+    check_result_dtype(dtype)
     *leading, blocks = scales.shape
     if packed.shape != (*leading, blocks * BLOCK_BYTES):
         raise ArgumentError(

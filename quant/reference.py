@@ -76,6 +76,14 @@ def gated(gate: torch.Tensor, up: torch.Tensor, gating: Gating) -> torch.Tensor:
     return torch.nn.functional.silu(gate) * up
 
 
+def rms_norm(x: torch.Tensor, gain: torch.Tensor, eps: float) -> torch.Tensor:
+    """In float32."""
+    x = x.float()
+    # torch orders a sum by the shape; in float64 the order is lost in the rounding.
+    mean_square = x.square().mean(-1, keepdim=True, dtype=torch.float64).float()
+    return x * (mean_square + eps).rsqrt() * gain
+
+
 def gemm(
     a: torch.Tensor,
     a_scale: torch.Tensor,

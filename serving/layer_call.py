@@ -4,6 +4,7 @@ from functools import lru_cache
 
 import torch
 from torch import Tensor
+from torch.compiler import is_dynamo_compiling
 
 from f4gemm._errors import ArgumentError
 from f4gemm.launcher import calls, ops
@@ -11,11 +12,12 @@ from f4gemm.launcher.options import Options
 from f4gemm.launcher.tracing import is_traced
 from f4gemm.quant.checks import FLOAT_DTYPES, check_rounding, check_tensor
 from f4gemm.quant.constants import BLOCK, Precision, Rounding, check_precision
+from f4gemm.serving.quantized_input import QuantizedInput, gemm_operands
 from f4gemm.serving.weights import PackedWeight
 
 
 def linear(
-    a: Tensor,
+    a: Tensor | QuantizedInput,
     w: PackedWeight,
     bias: Tensor | None = None,
     *,
@@ -27,29 +29,39 @@ def linear(
     """`a @ W.T + bias` for float `a[..., K]` and a packed `w[N, K]`, in `a`'s dtype or into `out`.
 
     `"w4a4"` quantizes `a` to MXFP4, with `rounding` as the rule for its scales. `"w4a8"` quantizes
-    it to MXFP8, and `"w4a16"` uses it as it is; these two take no other `rounding`.
+    it to MXFP8, and `"w4a16"` uses it as it is; these two take no other `rounding`. A
+    `QuantizedInput` must have been made for the same `precision`.
     """
-    traced = is_traced()
     try:
         n, k = w._shape
         dtype = a.dtype if out is None else None
-        options = (_options if traced else _cached)(dtype, n, rounding, False, precision, kernel)
+        make_options = _options if is_dynamo_compiling() else _cached
+        options = make_options(dtype, n, rounding, False, precision, kernel)
         fits = a.shape[-1] == k
     except (AttributeError, IndexError, TypeError, ValueError):
         _options(None, 0, rounding, False, precision, kernel)  # raises if one of these is at fault
         fits = False
     if not fits:
         raise mismatch("a", a, w)
-    if k % BLOCK:
-        a = torch.nn.functional.pad(check_tensor("a", a, FLOAT_DTYPES), (0, -k % BLOCK))
-    return (_record if traced else calls.gemm)(a, None, w._values, w._scales, bias, out, options)
+    return multiply(a, w._values, w._scales, bias, options, -k % BLOCK, out)
 
 
 def multiply(
-    x: Tensor, weight: Tensor, scale: Tensor, bias: Tensor | None, options: Options
+    a: Tensor | QuantizedInput,
+    weight: Tensor,
+    scale: Tensor,
+    bias: Tensor | None,
+    options: Options,
+    padding: int = 0,
+    out: Tensor | None = None,
 ) -> Tensor:
-    """For a layer, which holds a packed weight's two tensors where torch can move them."""
-    return (_record if is_traced() else calls.gemm)(x, None, weight, scale, bias, None, options)
+    """By a packed weight's two tensors, which a layer holds where torch can move them."""
+    a_scale = None
+    if isinstance(a, QuantizedInput):
+        a, a_scale, options = gemm_operands(a, options)
+    if padding:
+        a = torch.nn.functional.pad(check_tensor("a", a, FLOAT_DTYPES), (0, padding))
+    return (_record if is_traced() else calls.gemm)(a, a_scale, weight, scale, bias, out, options)
 
 
 def options_by_dtype(
@@ -67,8 +79,8 @@ def mismatch(name: str, a: object, w: object) -> ArgumentError:
         )
     if len(w.shape) != 2:
         return ArgumentError(f"w is a stack of {w.shape[0]} experts' weights; linear takes one")
-    shape = list(check_tensor(name, a, FLOAT_DTYPES).shape)
-    return ArgumentError(f"{name} has shape {shape}; this weight takes [..., {w.shape[1]}]")
+    shape = (a if isinstance(a, QuantizedInput) else check_tensor(name, a, FLOAT_DTYPES)).shape
+    return ArgumentError(f"{name} has shape {list(shape)}; this weight takes [..., {w.shape[1]}]")
 
 
 def check_settings(precision: Precision, rounding: Rounding, batch_invariant: bool) -> None:
@@ -111,15 +123,15 @@ _cached = lru_cache(maxsize=1024)(_options)
 
 def _record(
     a: Tensor,
-    _: None,
+    a_scale: Tensor | None,
     weight: Tensor,
     scale: Tensor,
     bias: Tensor | None,
     out: Tensor | None,
     options: Options,
 ) -> Tensor:
-    if out is not None or options.kernel is not None:
-        return ops.gemm(a, None, weight, scale, bias, out, options)
+    if out is not None or a_scale is not None or options.kernel is not None:
+        return ops.gemm(a, a_scale, weight, scale, bias, out, options)
     settings = options.n, options.rounding, options.batch_invariant, options.precision
     result: Tensor = torch.ops.f4gemm.linear(a, weight, scale, bias, *settings)
     return result

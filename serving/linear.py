@@ -13,6 +13,7 @@ from f4gemm.quant.constants import BLOCK, BLOCK_BYTES, Precision, Rounding, ceil
 from f4gemm.serving import weights
 from f4gemm.serving.layer import PackedLayer, check_dtype, whole_number
 from f4gemm.serving.layer_call import mismatch, multiply, options_by_dtype
+from f4gemm.serving.quantized_input import QuantizedInput
 from f4gemm.serving.weights import PackedWeight
 
 
@@ -115,7 +116,7 @@ class Linear(PackedLayer):
         shape = self.out_features, self.in_features
         return PackedWeight(_values=self.shuffled_weight, _scales=self.shuffled_scale, _shape=shape)
 
-    def forward(self, x: Tensor) -> Tensor:
+    def forward(self, x: Tensor | QuantizedInput) -> Tensor:
         k = self.in_features
         try:
             options = self._options[x.dtype]
@@ -124,12 +125,11 @@ class Linear(PackedLayer):
             fits = False
         if not fits:
             raise mismatch("x", x, self.packed_weight)
-        if k % BLOCK:
-            x = nn.functional.pad(x, (0, -k % BLOCK))
         held: dict[str, Any] = self._buffers  # as attributes they would cost 0.5 µs each
         # Assigning a Parameter to `bias` moves it out of the buffers.
         bias = held["bias"] if "bias" in held else self.bias  # noqa: SIM401
-        return multiply(x, held["shuffled_weight"], held["shuffled_scale"], bias, options)
+        weight, scale = held["shuffled_weight"], held["shuffled_scale"]
+        return multiply(x, weight, scale, bias, options, -k % BLOCK)
 
     def column_shard(self, rank: int, world_size: int) -> "Linear":
         """This rank's equal share of the outputs. Concatenate the ranks' results."""

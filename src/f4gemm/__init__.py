@@ -25,6 +25,7 @@ if TYPE_CHECKING:
     from f4gemm.serving.layer_call import linear
     from f4gemm.serving.linear import Linear
     from f4gemm.serving.pretrained import from_pretrained
+    from f4gemm.serving.quantized_input import QuantizedInput, rms_norm_quantize, silu_mul_quantize
     from f4gemm.serving.warmup import warmup
     from f4gemm.serving.weights import PackedWeight, pack
 
@@ -38,6 +39,7 @@ __all__ = [
     "Linear",
     "MissingDependencyError",
     "PackedWeight",
+    "QuantizedInput",
     "aiter",
     "dequantize",
     "explain",
@@ -51,9 +53,11 @@ __all__ = [
     "quant_gemm",
     "quantize",
     "quantize_model",
+    "rms_norm_quantize",
     "save_checkpoint",
     "shuffle_scales",
     "shuffle_weight",
+    "silu_mul_quantize",
     "unshuffle_scales",
     "unshuffle_weight",
     "use_backend",
@@ -66,6 +70,7 @@ _MODULE_OF = {
     "Experts": "serving.experts",
     "Linear": "serving.linear",
     "PackedWeight": "serving.weights",
+    "QuantizedInput": "serving.quantized_input",
     "dequantize": "quant.format",
     "explain": "launcher.explanation",
     "from_pretrained": "serving.pretrained",
@@ -78,9 +83,11 @@ _MODULE_OF = {
     "quant_gemm": "launcher.api",
     "quantize": "launcher.api",
     "quantize_model": "serving.convert",
+    "rms_norm_quantize": "serving.quantized_input",
     "save_checkpoint": "serving.checkpoint",
     "shuffle_scales": "quant.layouts",
     "shuffle_weight": "quant.layouts",
+    "silu_mul_quantize": "serving.quantized_input",
     "unshuffle_scales": "quant.layouts",
     "unshuffle_weight": "quant.layouts",
     "use_backend": "launcher.backends",

@@ -23,19 +23,30 @@ from f4gemm.quant.constants import (
     SCALE_TILE_ROWS,
     WEIGHT_TILE_ROWS,
     Rounding,
-    shuffled_scale_shape,
 )
-from f4gemm.serving import aiter_moe
+from f4gemm.serving import aiter_moe, aiter_producers
 from f4gemm.serving.aiter_arguments import ActivationType, QuantType, refuse
+from f4gemm.serving.aiter_producers import (
+    act_mul_and_mxfp4_quant,
+    add_rmsnorm_quant,
+    fused_rms_mxfp4_quant,
+    fused_rms_mxfp8_quant,
+    rmsnorm_quant,
+    silu_and_mul_quant,
+)
 
 __all__ = [
     "ActivationType",
     "QuantType",
+    "act_mul_and_mxfp4_quant",
+    "add_rmsnorm_quant",
     "dtypes",
     "dynamic_mxfp4_quant",
     "e8m0_shuffle",
     "e8m0_to_f32",
     "fused_moe",
+    "fused_rms_mxfp4_quant",
+    "fused_rms_mxfp8_quant",
     "gemm_a4w4",
     "gemm_a4w4_asm",
     "gemm_afp4wfp4",
@@ -47,7 +58,9 @@ __all__ = [
     "per_1x32_f4_quant",
     "per_1x32_f4_quant_hip",
     "per_1x32_f4_quant_triton",
+    "rmsnorm_quant",
     "shuffle_weight",
+    "silu_and_mul_quant",
 ]
 
 _Quantizer = Callable[..., tuple[Tensor, Tensor]]
@@ -250,11 +263,7 @@ def _padded_mxfp4_quant(
     """The `dynamic_mxfp4_quant` of `fp4_utils`: typed, with its scales always padded."""
     packed, scales = dynamic_mxfp4_quant(x, scaling_mode, shuffle)
     if not shuffle:
-        scales = scales.view(-1, scales.shape[-1])
-        rows, columns = shuffled_scale_shape(*scales.shape)
-        scales = torch.nn.functional.pad(
-            scales, (0, columns - scales.shape[1], 0, rows - len(scales))
-        )
+        scales = aiter_producers.padded_scales(scales)
     return packed.view(dtypes.fp4x2), scales.view(dtypes.fp8_e8m0)
 
 
@@ -318,14 +327,20 @@ def _submodule(path: str, *functions: Callable[..., Any], **others: object) -> M
 
 
 # Where aiter's releases keep these names, so that an import needs only its prefix changed.
+_submodule("ops.activation", silu_and_mul_quant)
 _submodule("ops.enum", ActivationType, QuantType)
 _submodule("ops.gemm_op_a4w4", gemm_a4w4, gemm_a4w4_asm)
 _submodule("ops.quant", get_hip_quant, get_torch_quant, get_triton_quant)
 _submodule("ops.quant", per_1x32_f4_quant, per_1x32_f4_quant_hip, per_1x32_f4_quant_triton)
+_submodule("ops.rmsnorm", add_rmsnorm_quant, rmsnorm_quant)
 _submodule("ops.shuffle", shuffle_weight)
+_submodule("ops.triton.activation", act_mul_and_mxfp4_quant)
+_submodule("ops.triton.fused_mxfp4_quant", fused_rms_mxfp4_quant)
 _submodule("ops.triton.gemm_afp4wfp4", gemm_afp4wfp4, gemm_afp4wfp4_preshuffle)
 _submodule("ops.triton.gemm.basic.gemm_afp4wfp4", gemm_afp4wfp4, gemm_afp4wfp4_preshuffle)
 _submodule("ops.triton.quant", dynamic_mxfp4_quant)
+_submodule("ops.triton.quant.fused_mxfp4_quant", fused_rms_mxfp4_quant)
+_submodule("ops.triton.quant.fused_mxfp8_quant", fused_rms_mxfp8_quant)
 _submodule("ops.triton.quant.quant", dynamic_mxfp4_quant)
 _submodule(
     "utility.dtypes", **{name: getattr(dtypes, name) for name in dir(dtypes) if name[0] != "_"}

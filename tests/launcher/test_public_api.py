@@ -26,7 +26,10 @@ FUNCTIONS = {
         "bpreshuffle=True, log2_k_split=None)"
     ),
     "use_backend": "(name)",
-    "explain": "(m, n, k, *, op='quant_gemm', arch='gfx950', tables=None, precision='w4a4')",
+    "explain": (
+        "(m, n, k, *, op='quant_gemm', arch='gfx950', tables=None, precision='w4a4', "
+        "experts=0, top_k=0)"
+    ),
     "Linear": (
         "(in_features, out_features, bias=True, device=None, dtype=None, *, precision='w4a4', "
         "rounding='even', batch_invariant=False)"
@@ -40,6 +43,10 @@ FUNCTIONS = {
     ),
     "pack": "(weight, *, rounding='even')",
     "linear": "(a, w, bias=None, *, precision='w4a4', out=None, rounding='even', kernel=None)",
+    "rms_norm_quantize": (
+        "(x, weight, eps=1e-06, *, residual=None, weight_offset=0.0, precision='w4a4')"
+    ),
+    "silu_mul_quantize": "(gate_up, *, limit=None, precision='w4a4')",
     "quantize_model": (
         "(model, exclude=None, *, precision='w4a4', rounding='even', batch_invariant=False)"
     ),
@@ -55,7 +62,7 @@ ERRORS = {"Error", "ArgumentError", "LaunchError", "MissingDependencyError", "F4
 
 
 def test_the_public_names():
-    assert set(f4gemm.__all__) == {*FUNCTIONS, *ERRORS, "PackedWeight", "aiter"}
+    assert set(f4gemm.__all__) == {*FUNCTIONS, *ERRORS, "PackedWeight", "QuantizedInput", "aiter"}
     assert set(f4gemm.__all__) <= set(dir(f4gemm))
     for name in f4gemm.__all__:
         assert getattr(f4gemm, name).__doc__, name

@@ -43,7 +43,9 @@ def test_the_public_names():
     )
     getters = "get_hip_quant get_torch_quant get_triton_quant QuantType"
     helpers = "fused_moe ActivationType shuffle_weight e8m0_shuffle mxfp4_to_f32 e8m0_to_f32 dtypes"
-    assert set(aiter.__all__) == set(f"{gemms} {quantizers} {getters} {helpers}".split())
+    norms = "fused_rms_mxfp4_quant fused_rms_mxfp8_quant rmsnorm_quant add_rmsnorm_quant"
+    fused = f"{norms} act_mul_and_mxfp4_quant silu_and_mul_quant"
+    assert set(aiter.__all__) == set(f"{gemms} {quantizers} {getters} {helpers} {fused}".split())
 
 
 @pytest.mark.parametrize(
