@@ -14,7 +14,7 @@ from torch import Size, Tensor
 
 from f4gemm._errors import ArgumentError
 from f4gemm.gpus import GPUS
-from f4gemm.launcher import reference, rows, validate
+from f4gemm.launcher import quarantine, reference, rows, validate
 from f4gemm.launcher.backends import current_scope, driver_for
 from f4gemm.launcher.bind import bind
 from f4gemm.launcher.drivers.protocol import Driver
@@ -140,16 +140,23 @@ def _new_gemm(key: Hashable, tensors: Tensors, options: Options) -> tuple[range,
         return batch, lambda _m, _shape, *tensors: _empty_gemm(Tensors._make(tensors), problem)
     validate.check_memory(tensors.named(options))
     if driver is None:
-        product = reference.bound_gemm(problem, options)
-        return batch, lambda _m, _shape, *tensors: product(Tensors._make(tensors))
+        return batch, _reference_gemm(problem, options)
     for tensor, required in zip(tensors, validate.required_rows(options), strict=True):
         if tensor is not None and rows.usable_stride(tensor, required) is None:
             return problem.batch, lambda _m, _shape, *t: _gemm_on_copies(Tensors._make(t), options)
-    planned = plan_call(problem, driver.device, options.kernel, options.splits)
+    try:
+        planned = plan_call(problem, driver.device, options.kernel, options.splits)
+    except quarantine.NoKernelLeftError:
+        return problem.batch, _reference_gemm(problem, options)
     bound = partial(_bound_gemm, planned, options, driver, tensors.a.dim())
     call = current_scope().calls.shared(key, planned.plan, bound)
     logs = planned.is_miss and misses.logged()
     return planned.problem.batch, _logging(call, problem) if logs else call
+
+
+def _reference_gemm(problem: GemmProblem, options: Options) -> Gemm:
+    product = reference.bound_gemm(problem, options)
+    return lambda _m, _shape, *tensors: product(Tensors._make(tensors))
 
 
 def _bound_gemm(
@@ -242,7 +249,10 @@ def _new_quantize(x: Tensor, shuffle: bool, rounding: Rounding) -> tuple[range, 
 
 
 def _bound_quantize(problem: QuantizeProblem, driver: Driver, dimensions: int) -> Quantize:
-    run = bind(GPUS[driver.device.arch].build_quantize(problem), driver)
+    plan = GPUS[driver.device.arch].build_quantize(problem)
+    if quarantine.holds(plan, driver.device):
+        return lambda _m, _shape, x: reference.quantize(problem, x)
+    run = bind(plan, driver)
     _, ordinal, current_device, _, empty, activate = driver.torch_device
     uint8, scale_shape, shuffle = torch.uint8, problem.scale_shape, problem.shuffle
     allocate = allocator(driver, dimensions, problem.a.columns // 2, uint8)

@@ -9,6 +9,7 @@ from typing_extensions import NamedTuple  # Python 3.10's cannot be generic
 from f4gemm._errors import ArgumentError
 from f4gemm._once import warn_once
 from f4gemm.gpus import GPUS
+from f4gemm.launcher import quarantine
 from f4gemm.launcher.shapes import problem_of
 from f4gemm.plan.batches import batch_range, sharing_range
 from f4gemm.plan.config import Config, Device
@@ -89,7 +90,8 @@ def select(
     if not problem.batch_invariant and (selection := _from_tables(problem, device, tables)):
         return selection
     cause = "batch-invariant mode ignores tables" if problem.batch_invariant else "no row applies"
-    return Selection(_ranked(problem, device)[0], "model", f"{cause}; first in the model's ranking")
+    first = quarantine.first_allowed(problem, _ranked(problem, device), device)
+    return Selection(first, "model", f"{cause}; first in the model's ranking")
 
 
 def unsuitable(problem: Problem, config: Config, device: Device) -> str | None:
@@ -106,7 +108,8 @@ def _from_tables(problem: Problem, device: Device, tables: Tables) -> Selection 
     key = *device, problem.op, problem.m, problem.n, problem.k
     for row, origin in lookup(*key, tables, problem.precision, problem.experts, problem.top_k):
         if unsuitable(problem, row.config, device) is None:
-            if GPUS[device.arch].family(row.config).follows_row(problem, row.config, row.op):
+            follows = GPUS[device.arch].family(row.config).follows_row(problem, row.config, row.op)
+            if follows and quarantine.allows(problem, row.config, device):
                 reason = f"{row.origin} for {row.op} at M={row.m} by {row.by} ({row.where})"
                 measured = (origin, row.origin) == ("table", "measured")
                 return Selection(row.config, origin, reason, measured)

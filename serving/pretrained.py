@@ -8,6 +8,7 @@ from typing import Any
 
 from f4gemm._errors import ArgumentError
 from f4gemm.serving import checkpoint, folder, hugging_face, patterns, schemes
+from f4gemm.serving.warmup import warmup_to_check
 
 # transformers takes these for each file that it fetches, the configuration as well as the weights.
 _DOWNLOAD_OPTIONS = (
@@ -74,6 +75,7 @@ def from_pretrained(
     _check_loaded(report)
     if declared is not None:
         checkpoint.check_surplus(model, report["unexpected_keys"])
+    warmup_to_check(model)
     return (model, report) if wants_report else model
 
 

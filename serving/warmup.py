@@ -1,8 +1,10 @@
-"""`warmup`: compile and load, before the first request, the kernels that requests will need."""
+"""`warmup`: compile, load and check the kernels that requests will need, before the first."""
 
 import os
+from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 from itertools import product
 from typing import Any
 
@@ -11,15 +13,20 @@ from torch import Tensor, nn
 
 from f4gemm._errors import ArgumentError
 from f4gemm.launcher import validate
-from f4gemm.launcher.backends import driver_for
+from f4gemm.launcher.backends import architecture, driver_for
 from f4gemm.launcher.bind import bind
 from f4gemm.launcher.drivers.protocol import Driver
 from f4gemm.launcher.experts.validate import ExpertsTensors, StackOptions, experts_problem
+from f4gemm.launcher.first_use import Plans, checked_plans, is_checked
 from f4gemm.launcher.options import Options
+from f4gemm.launcher.probes import LayerProblem
+from f4gemm.launcher.quarantine import NoKernelLeftError
 from f4gemm.launcher.select import plan_call
+from f4gemm.plan.batches import batch_range
+from f4gemm.plan.config import Device
 from f4gemm.plan.experts import MAX_TOP_K, ExpertsProblem
 from f4gemm.plan.launches import Kernel, Plan
-from f4gemm.plan.problems import MAX_M, GemmProblem
+from f4gemm.plan.problems import MAX_M
 from f4gemm.quant.checks import FLOAT_DTYPES
 from f4gemm.quant.constants import Precision, check_precision
 from f4gemm.serving.experts import Experts
@@ -29,7 +36,7 @@ from f4gemm.serving.weights import PackedWeight
 
 BATCH_SIZES = range(1, 8193)
 
-Call = tuple[torch.device, GemmProblem | ExpertsProblem]
+Call = tuple[torch.device, LayerProblem]
 
 
 def warmup(
@@ -46,14 +53,16 @@ def warmup(
     every size to 8192. `dtype` is that of the activations; by default, that of the model's float
     tensors, or bfloat16. `precision` is by default each layer's own; name another to switch to it
     later. `top_k`, the experts for each token, is by default that of a transformers model, or else
-    every number. Nothing is launched or allocated on the GPU.
+    every number.
+
+    On an AMD GPU each kernel then runs once on a small known input. One that gives a wrong result
+    is named in a warning, and others take its place.
 
     Returns the number of distinct kernels, which is 0 on the reference backend.
     """
     if not isinstance(model, nn.Module):
         raise ArgumentError(f"model is a {type(model).__name__}; pass a layer or a model")
-    layers = [module for module in model.modules() if isinstance(module, Linear | Experts)]
-    if not layers:
+    if not (layers := _layers(model)):
         raise ArgumentError("model has no f4gemm.Linear or Experts; call quantize_model first")
     if any(layer._device.type == "meta" for layer in layers):
         raise ArgumentError("a layer is on the meta device; load its weights before the warmup")
@@ -72,6 +81,16 @@ def warmup(
         else:
             calls.update(_one_token_calls(layer, layer._options._replace(**changes), dtype, top_ks))
     return load_kernels(calls, _sizes(batch_sizes))
+
+
+def warmup_to_check(model: nn.Module) -> None:
+    """Only on a GPU whose kernels get the check. On another, compiling them all would be slow."""
+    if any(is_checked(architecture(device)) for device in {it._device for it in _layers(model)}):
+        warmup(model)
+
+
+def _layers(model: nn.Module) -> list[Linear | Experts]:
+    return [module for module in model.modules() if isinstance(module, Linear | Experts)]
 
 
 def one_row_call(weight: PackedWeight, bias: Tensor | None, options: Options) -> Call:
@@ -98,9 +117,15 @@ def _one_token_calls(
 
 def load_kernels(calls: Iterable[Call], batch_sizes: Sequence[int] = BATCH_SIZES) -> int:
     first_use: dict[tuple[Driver, Kernel], Plan] = {}
-    for driver, plan in _plans(calls, batch_sizes):
-        for launch in plan.launches:
-            first_use.setdefault((driver, launch.kernel), plan)
+    problems = defaultdict(list)
+    for device, one_row in calls:
+        if driver := driver_for(device):
+            problems[driver].append(one_row)
+    for driver, one_rows in problems.items():
+        choose = partial(_plans, one_rows, batch_sizes, driver.device)
+        for *_, plan in checked_plans(driver, choose):
+            for launch in plan.launches:
+                first_use.setdefault((driver, launch.kernel), plan)
     # NVRTC releases the GIL, and what it compiles here the driver then finds on disk.
     with ThreadPoolExecutor(min(16, os.cpu_count() or 1)) as pool:
         list(pool.map(lambda kernel: kernel.image(), {kernel for _, kernel in first_use}))
@@ -109,19 +134,23 @@ def load_kernels(calls: Iterable[Call], batch_sizes: Sequence[int] = BATCH_SIZES
     return len(first_use)
 
 
-def _plans(calls: Iterable[Call], sizes: Sequence[int]) -> Iterator[tuple[Driver, Plan]]:
-    for device, one_row in calls:
-        if (driver := driver_for(device)) is None:
-            continue
-        planned = range(0)
+def _plans(one_rows: Iterable[LayerProblem], sizes: Sequence[int], device: Device) -> Plans:
+    plans: Plans = []
+    for one_row in one_rows:
+        covered = range(0)
         chunk = one_row.max_tokens if isinstance(one_row, ExpertsProblem) else MAX_M
         for m in sorted(
             {part for size in sizes for part in (min(size, chunk), size % chunk)} - {0}
         ):
-            if m not in planned:
-                problem, _, _, plan = plan_call(one_row.for_batch(range(m, m + 1)), driver.device)
-                planned = problem.batch
-                yield driver, plan
+            if m not in covered:
+                try:
+                    planned = plan_call(one_row.for_batch(range(m, m + 1)), device)
+                except NoKernelLeftError:
+                    covered = batch_range(m)
+                else:
+                    covered = planned.problem.batch
+                    plans.append(planned)
+    return plans
 
 
 def _sizes(batch_sizes: Any) -> Sequence[int]:

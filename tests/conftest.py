@@ -48,11 +48,13 @@ def pytest_runtest_setup(item):
 
 @pytest.fixture(autouse=True)
 def first_call():
-    """Each test starts as a new process does: no bound calls, and no warning yet given."""
+    """Each test starts as a new process does: no bound calls, warnings or failed kernels."""
     if backends := sys.modules.get("f4gemm.launcher.backends"):
         backends.forget_calls()
     if once := sys.modules.get("f4gemm._once"):
         once._given.clear()
+    if quarantine := sys.modules.get("f4gemm.launcher.quarantine"):
+        quarantine.blamed.clear()
 
 
 @pytest.fixture

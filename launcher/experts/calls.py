@@ -14,6 +14,7 @@ from f4gemm.launcher.calls import NOT_A_KEY
 from f4gemm.launcher.drivers.protocol import Driver
 from f4gemm.launcher.experts import reference, validate
 from f4gemm.launcher.experts.validate import ExpertsTensors, GroupedTensors, StackOptions
+from f4gemm.launcher.quarantine import NoKernelLeftError
 from f4gemm.launcher.reference import note_ignored_choice
 from f4gemm.launcher.select import Planned, plan_call
 from f4gemm.launcher.tracing import warn_of_gradient
@@ -89,7 +90,10 @@ def _new_call(key: Hashable, tensors: Tensors, options: StackOptions) -> tuple[r
     for name, tensor in tensors._asdict().items():
         if tensor is not None and rows.usable_stride(tensor, validate.required_rows(name)) is None:
             return problem.batch, partial(_on_copies, options)
-    planned = plan_call(problem, driver.device, options.kernel)
+    try:
+        planned = plan_call(problem, driver.device, options.kernel)
+    except NoKernelLeftError:
+        return problem.batch, partial(_on_reference, operation, problem)
     bound = partial(_bound, planned, options, driver, tensors._fields)
     call = current_scope().calls.shared(key, planned.plan, bound)
     logs = planned.is_miss and misses.logged()

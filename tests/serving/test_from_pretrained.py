@@ -62,6 +62,13 @@ def floats(folder, **options):
     return transformers.AutoModelForCausalLM.from_pretrained(folder, **options)
 
 
+@pytest.mark.parametrize(("arch", "checks"), [("gfx950", True), ("sm90", False)])
+def test_amd_kernels_are_checked_as_a_model_loads(llama, hip, monkeypatch, arch, checks):
+    monkeypatch.setattr("f4gemm.serving.warmup.architecture", lambda _: arch)
+    from_pretrained(llama)
+    assert bool(hip.launches) == checks
+
+
 @pytest.mark.parametrize("layout", LAYOUTS)
 def test_each_layout_loads_without_a_complaint(tmp_path, layout, logged):
     original = write(tmp_path, layout)

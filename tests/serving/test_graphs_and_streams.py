@@ -276,10 +276,9 @@ def test_a_batch_invariant_layer_gives_a_row_the_same_bits_at_any_m(backend, pre
         assert torch.equal(layer(x[rows]), whole[rows])
 
 
-def test_warmup_launches_nothing_and_covers_a_range_of_sizes(hip):
+def test_warmup_covers_a_range_of_sizes(hip):
     layer = Linear(4096, 6144, bias=False)
     f4gemm.warmup(layer, range(1, 70))
-    assert not hip.launches
     loaded = len(hip.loads)
     with hip.capture():
         for m in range(1, 70):

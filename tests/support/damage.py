@@ -1,9 +1,35 @@
-"""Code objects with their headers, notes and section tables overwritten at random."""
+"""Code objects with an instruction taken out, or with their headers overwritten at random."""
 
 import random
 import struct
 
+from f4gemm import emulator
+from f4gemm.hsaco.disassembly import disassemble
 from f4gemm.hsaco.reader import read_code_object
+
+_S_NOP = struct.pack("<I", 0xBF800000)
+
+
+def instructions(image, start):
+    """Those whose text has this start."""
+    return [each for each in disassemble(read_code_object(image)) if each.text.startswith(start)]
+
+
+def without(image, instruction):
+    """The object with `s_nop` in the place of this instruction."""
+    code_object = read_code_object(image)
+    at = instruction.address + image.index(code_object.text) - code_object.text_address
+    return image[:at] + _S_NOP * (instruction.size // 4) + image[at + instruction.size :]
+
+
+def run_instead(patch, image, damaged):
+    """Launches of `image` get the damaged bytes, on the emulator and the test HIP runtime."""
+    run = emulator.run
+
+    def run_damaged(given, *arguments, **options):
+        return run(damaged if given == image else given, *arguments, **options)
+
+    patch.setattr(emulator, "run", run_damaged)
 
 
 def damaged_images(image):
