@@ -1,11 +1,12 @@
 """`f4gemm doctor`."""
 
 from collections.abc import Iterator, Sequence
+from functools import partial
 from typing import Annotated, NamedTuple
 
 import typer
 
-from f4gemm._errors import Error
+from f4gemm._errors import Error, LaunchError
 from f4gemm.quant.constants import Precision
 from f4gemm.tools import options, output
 
@@ -27,8 +28,8 @@ def command(
 ) -> None:
     """Report what is installed, and test the kernels against float64 on this machine.
 
-    The output is meant to be pasted into a report. It holds local paths, and no other personal
-    data.
+    On an AMD GPU, also time our kernels beside aiter's. The output is meant to be pasted into a
+    report. It holds local paths, and no other personal data.
     """
     from f4gemm.tools.environment import survey
 
@@ -36,23 +37,32 @@ def command(
     if not as_json:
         output.print_table((), found.items())
         output.say()
-    results = []
-    for result in _results(problems, backend, precision or (), full):
+    show = output.note if as_json else output.say  # line by line: a GPU fault may end the process
+    results: list[Result] = []
+    timings: list[dict[str, object]] = []
+    for result in _results(problems, backend, precision or (), full, timings):
         results.append(result)
-        if not as_json:  # line by line, since a GPU fault may end the process
-            output.say(f"{'ok' if result.passed else 'FAIL':4}  {result.name:36}  {result.detail}")
+        show(f"{'ok' if result.passed else 'FAIL':4}  {result.name:36}  {result.detail}")
     failures = sum(not result.passed for result in results)
     if as_json:
         checks = [result._asdict() for result in results]
-        output.print_json({"found": found, "checks": checks, "passed": not failures})
+        report = {"found": found, "checks": checks, "timings": timings, "passed": not failures}
+        output.print_json(report)
     else:
+        if timings:
+            output.say()
+            output.print_table(list(timings[0]), (list(row.values()) for row in timings))
         output.say(f"\n{len(results) - failures} of {len(results)} checks passed.")
     if failures:
         raise typer.Exit(1)
 
 
 def _results(
-    problems: list[str], backend: str, precisions: Sequence[Precision], full: bool
+    problems: list[str],
+    backend: str,
+    precisions: Sequence[Precision],
+    full: bool,
+    timings: list[dict[str, object]],
 ) -> Iterator[Result]:
     from f4gemm.tools import self_test, targets
 
@@ -68,13 +78,27 @@ def _results(
     yield Result("backend", True, f"{target.backend}: {target.description}")
     # Testing every kernel takes minutes where each must be compiled or emulated.
     quick = target.backend != "emulator" and bool(target.gpu and target.gpu.emulated)
-    for name, check in self_test.checks(target, full or quick, precisions):
+    checks = list(self_test.checks(target, full or quick, precisions))
+    if quick and (not precisions or "w4a4" in precisions):
+        checks.append(("timings", partial(_time, target.device.index, timings)))
+    for name, check in checks:
         try:
             with target.entered():
                 result = Result(name, True, check())
         except Error as error:
             result = Result(name, False, str(error))
         yield result
+
+
+def _time(ordinal: int, timings: list[dict[str, object]]) -> str:
+    """A check too, since a kernel is timed only if it is right at the full size."""
+    from f4gemm.tools import side_by_side
+    from f4gemm.tools.tune import trial
+
+    timings.extend(each._asdict() for each in side_by_side.timings(trial.open_gpu(ordinal)))
+    if failed := {str(row["kernel"]) for row in timings if row["fault"]}:
+        raise LaunchError(f"{', '.join(sorted(failed))} failed at a timed shape")
+    return "quant_gemm at w4a4 on cold weights, with the kernel that writes A before it"
 
 
 def _check_emulator_starts() -> None:

@@ -1,5 +1,7 @@
 """`launch` and `doctor`, which must also fail when a kernel is wrong."""
 
+import re
+
 import numpy as np
 import pytest
 import torch
@@ -14,6 +16,7 @@ from f4gemm.quant.layouts import shuffle_scales, shuffle_weight
 from support.aiter_files import need_aiter
 
 from .cli import f4gemm
+from .test_tune import QUICK
 
 SMALL = "-m 5 -n 128 -k 512"
 
@@ -225,6 +228,7 @@ def test_bad_input(objects, files, line, status, message):
 def test_doctor_passes(objects, no_gpu):
     ran = f4gemm("doctor --json")
     assert (ran.status, ran.json["passed"]) == (0, True)
+    assert ran.json["timings"] == [] and "ok    quantizer" in ran.err
     assert ran.json["found"]["aiter's objects"].startswith("35 of 35")
     names = {check["name"] for check in ran.json["checks"]}
     assert {"quantizer", "32x128", "128x512, K split"} <= names
@@ -282,8 +286,38 @@ def test_doctor_samples_kernels_that_must_be_compiled(monkeypatch, backend, arch
     monkeypatch.setattr(targets, "architecture", lambda _: arch)
     monkeypatch.setattr(targets, "driver_for", lambda _: None)
     monkeypatch.setattr(self_test, "checks", lambda _, every, precisions: asked.append(every) or ())
-    assert (f4gemm("doctor").status, f4gemm("doctor --full").status) == (0, 0)
+    assert [f4gemm(f"doctor --precision w4a8 {flag}").status for flag in ("", "--full")] == [0, 0]
     assert asked == [every, True]
+
+
+def test_doctor_times_ours_beside_aiters(objects, hip, monkeypatch):
+    """On the test HIP runtime, with a made-up clock and one kernel that stores nothing."""
+    from f4gemm.tools import self_test, side_by_side, targets
+    from f4gemm.tools.tune import trial
+
+    def clock(*_):
+        symbol = hip.launches[-1].symbol
+        return {"f4gemm_packed_16x64": 3.0, objects["64x128"].symbol: 4.0}.get(symbol, 9.0)
+
+    hip.on_launch = lambda launch: 0 if "fused_16x64" in launch.symbol else hip.execute(launch)
+    target = targets.Target("hip", torch.device("cpu"), "test")
+    monkeypatch.setattr(targets, "choose_target", lambda _: target)
+    monkeypatch.setattr(targets, "driver_for", lambda _: None)
+    monkeypatch.setattr(self_test, "checks", lambda *_: ())
+    monkeypatch.setattr(trial, "open_gpu", lambda _: trial.Gpu(hip.driver(), "Test card", clock))
+    monkeypatch.setattr(side_by_side, "SHAPES", [(4, 128, 512)])
+    monkeypatch.setattr(side_by_side, "_KERNELS_A_SOURCE", 4)
+    monkeypatch.setattr(side_by_side, "_AS_TUNE", QUICK)
+    ran = f4gemm("doctor --json")
+    rows = [(t["source"], t["kernel"], t["selected"], t["us"]) for t in ran.json["timings"]]
+    assert sorted(rows) == [
+        ("aiter", "64x128", False, 4.0),
+        ("f4gemm", "fused_16x32", True, 9.0),
+        ("f4gemm", "fused_16x64", False, None),
+        ("f4gemm", "packed_16x64", False, 3.0),
+    ]
+    assert (ran.status, ran.json["checks"][-1]["passed"]) == (1, False)
+    assert re.search(r"4 +128 +512 +aiter +64x128 +1 +no +4.00\n", f4gemm("doctor").out)
 
 
 def test_doctor_reports_an_absent_gpu(no_gpu):
