@@ -1,7 +1,7 @@
 """Internal: the GPUs that f4gemm has kernels for, and their kernel families."""
 
 from f4gemm._errors import ArgumentError
-from f4gemm.gpus.cdna import aiter, own, support
+from f4gemm.gpus.cdna import aiter, experts, own, support
 from f4gemm.gpus.hopper import family, launches
 from f4gemm.plan.family import Family
 from f4gemm.plan.gpu import Gpu
@@ -11,7 +11,12 @@ GFX950 = Gpu(
     title="gfx950",
     backend="hip",
     compute_units=256,  # MI350X and MI355X
-    families=(aiter.AiterFamily(), own.OwnFamily()),
+    families=(
+        aiter.AiterFamily(),
+        own.OwnFamily(),
+        experts.ExpertsFamily(),
+        experts.GroupedFamily(),
+    ),
     naming=(
         "is not known; give a short name such as '32x128' (`f4gemm list` shows them all), a file"
         " name, a mangled symbol or the path of a .co file"

@@ -74,6 +74,12 @@ def _in_class(raw: Array, classes: Array) -> Array:
     return flags
 
 
+def _exp2(a: Array) -> Array:
+    """The instruction never gives a subnormal."""
+    power = np.exp2(a.astype(np.float64)).astype(np.float32)
+    return np.where(power < np.finfo(np.float32).tiny, np.float32(0), power)
+
+
 def _negated(formula: Formula) -> Formula:
     return lambda a, b: ~formula(a, b)
 
@@ -100,6 +106,7 @@ _TERNARY: dict[str, Formula] = {
     "med3": _median,
 }
 _UNARY: dict[str, Formula] = {
+    "exp": _exp2,
     "rcp": np.reciprocal,
     "rcp_iflag": np.reciprocal,
     "floor": np.floor,

@@ -4,23 +4,19 @@ from collections.abc import Iterator
 from functools import lru_cache
 
 from f4gemm.gpus.cdna import own_model, own_plan
-from f4gemm.gpus.cdna.source.geometry import GEMM_KERNELS, GEMM_SPECS, GemmSpec
-from f4gemm.hsaco.manifest import built_objects
+from f4gemm.gpus.cdna.source.geometry import GEMM_KERNELS, GEMM_SPECS, STACK_SPECS, GemmSpec
+from f4gemm.gpus.cdna.support import spellings
+from f4gemm.hsaco.manifest import BuiltObject, built_objects
 from f4gemm.plan.builder import PlanBuilder
 from f4gemm.plan.config import Config, Device, Op
 from f4gemm.plan.family import Family, Ranking, SelfTest
 from f4gemm.plan.problems import GemmProblem, Operand
 from f4gemm.quant.constants import PRECISIONS, SCALE_TILE_ROWS, Precision, ceil_div
 
-SHORT_NAMES = {
-    spelling: spec.kernel
-    for name, spec in GEMM_SPECS.items()
-    for spelling in (name, f"f4gemm_{name}", f"f4gemm_{name}.co")
-}
+SHORT_NAMES = {each: spec.kernel for name, spec in GEMM_SPECS.items() for each in spellings(name)}
 _MAX_SPLITS = 32  # that are worth trying; any count runs
 _DECODE_M = 32
 _INVARIANT_M = 16
-_CONVERTED = {"w4a4": "fp4", "w4a8": "fp8", "w4a16": "bf16"}  # what float A becomes
 _SAMPLE = ("fused_16x32", "tiled_64x128")  # at each precision
 
 
@@ -30,9 +26,10 @@ class OwnFamily(Family):
 
     def listing(self) -> Iterator[dict[str, object]]:
         for name, obj in built_objects().items():
-            role = _role(GEMM_SPECS[name]) if name in GEMM_SPECS else "support kernel"
-            place = {"symbol": obj.symbol, "path": obj.path}
-            yield {"name": name, "status": "built in", "notes": role, **place}
+            if name in GEMM_SPECS:
+                yield listed(obj, _role(GEMM_SPECS[name]))
+            elif name not in STACK_SPECS:
+                yield listed(obj, "support kernel")
 
     def resolve(self, name: str) -> str | None:
         return SHORT_NAMES.get(name)
@@ -85,6 +82,11 @@ class OwnFamily(Family):
                 yield SelfTest(Config(name, 1 if spec.tiled else 3), shape, spec.precision)
 
 
+def listed(obj: BuiltObject, notes: str) -> dict[str, object]:
+    place = {"symbol": obj.symbol, "path": obj.path}
+    return {"name": obj.name, "status": "built in", "notes": notes, **place}
+
+
 def _role(spec: GemmSpec) -> str:
     return "GEMM" if spec.a_scaled or spec.bits == 16 else "quantize and GEMM"
 
@@ -126,7 +128,7 @@ def _object_for(problem: GemmProblem, kernel: str) -> GemmSpec | None:
     specs = {spec.a_format: spec for spec in GEMM_KERNELS[kernel] if spec.precision == precision}
     if given in specs or problem.a_scale or (precision, given) == ("w4a16", "fp16"):
         return specs.get(given)  # fp16 is never rounded to bf16
-    return specs.get(_CONVERTED[precision])
+    return specs.get(own_plan.CONVERTED[precision])
 
 
 def _cannot_run(problem: GemmProblem, spec: GemmSpec) -> str | None:

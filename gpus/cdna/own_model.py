@@ -29,20 +29,26 @@ def estimate(problem: GemmProblem, spec: GemmSpec, splits: int, compute_units: i
     """Modelled µs of all the launches."""
     m, n, blocks = problem.m, problem.n, problem.k // BLOCK
     depth = ceil_div(steps(problem.k), splits)
-    per_cu = ceil_div(ceil_div(m, spec.rows) * ceil_div(n, spec.columns) * splits, compute_units)
+    workgroups = ceil_div(m, spec.rows) * ceil_div(n, spec.columns) * splits
+    gemm = gemm_launch(spec, workgroups, depth, m, n * blocks, compute_units)
+    if converts_a(problem, spec):
+        gemm += small_launch(m * problem.a.row_bytes)
+    if not stores_directly(problem, spec, splits):
+        gemm += small_launch(2 * splits * m * n * BITS["fp32"] // 8)
+    return gemm
 
+
+def gemm_launch(
+    spec: GemmSpec, workgroups: int, depth: int, m: int, b_blocks: float, compute_units: int
+) -> float:
+    """Each workgroup takes `depth` 512s of K and up to `m` rows. Together they read `b_blocks`."""
+    per_cu = ceil_div(workgroups, compute_units)
     round_trips = ceil_div(depth * STEP_BLOCKS, 2 * spec.step_blocks)
     waiting = ceil_div(per_cu, spec.occupancy) * round_trips * _ROUND_TRIP
     working = per_cu * depth * _work(spec, m)
-    streaming = n * blocks * _PACKED_BLOCK_BYTES / _MEMORY_RATE
+    streaming = b_blocks * _PACKED_BLOCK_BYTES / _MEMORY_RATE
     # The three overlap, but not perfectly: the smaller ones still break ties.
-    gemm = _LAUNCH + max(waiting, working, streaming) + 0.25 * min(waiting, working)
-
-    if converts_a(problem, spec):
-        gemm += _small_launch(m * problem.a.row_bytes)
-    if not stores_directly(problem, spec, splits):
-        gemm += _small_launch(2 * splits * m * n * BITS["fp32"] // 8)
-    return gemm
+    return _LAUNCH + max(waiting, working, streaming) + 0.25 * min(waiting, working)
 
 
 def _work(spec: GemmSpec, m: int) -> float:
@@ -59,5 +65,5 @@ def _work(spec: GemmSpec, m: int) -> float:
     return max(loaded / _CU_LOAD_RATE, vector, matrix) + barriers * _BARRIER
 
 
-def _small_launch(bytes_moved: int) -> float:
+def small_launch(bytes_moved: float) -> float:
     return _LAUNCH + _ROUND_TRIP + bytes_moved / _MEMORY_RATE

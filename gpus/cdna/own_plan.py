@@ -13,6 +13,7 @@ from f4gemm.plan.launches import Args, Launch, M, Pointer, Rows
 from f4gemm.plan.problems import ALIGNMENT, GemmProblem, Operand
 from f4gemm.quant.constants import BLOCK, SCALE_TILE_ROWS, ceil_div, round_up
 
+CONVERTED = {"w4a4": "fp4", "w4a8": "fp8", "w4a16": "bf16"}  # what float A becomes
 _MAX_OFFSET = (1 << 31) - 16  # a tile's bytes are addressed from its first, in 31 bits
 _MAX_ROWS = 1 << 19  # in one launch: 16-row tiles must fit a grid's y
 _MAX_PARTIAL_BYTES = 128 << 20  # beyond this, chunks of rows use the same scratch in turn

@@ -57,7 +57,7 @@ def quantize(
         "scale_stride": scales.stride,
         "shuffled": int(bool(shuffled_rows)),
     }
-    grid = _cover(geometry.QUANTIZE_TILE, rows, scales.stride)
+    grid = cover(geometry.QUANTIZE_TILE, rows, scales.stride)
     return launch(geometry.quantizer_name(a.format, bits), grid, arguments)
 
 
@@ -70,7 +70,7 @@ def round_to_bf16(src: Rows, dst: Rows, *, columns: int) -> Launch:
     """M rows of float32, as the sum of one split."""
     arguments = {**src.named("src"), **dst.named("out"), "m": M, "n": columns, "splits": 1}
     output = {"alpha": 1.0, "out_dtype": DTYPE_CODES["bf16"]}
-    return launch("reduce", _cover(geometry.REDUCE_TILE, M, columns), {**arguments, **output})
+    return launch("reduce", cover(geometry.REDUCE_TILE, M, columns), {**arguments, **output})
 
 
 def zero(dst: Rows, *, rows: Count, row_bytes: int) -> Launch:
@@ -78,7 +78,7 @@ def zero(dst: Rows, *, rows: Count, row_bytes: int) -> Launch:
     if not any(value % ALIGNMENT for value in (dst.pointer.offset, dst.stride, row_bytes)):
         return copy(dst, dst, rows=0, row_bytes=0, padded_rows=rows, padded_row_bytes=row_bytes)
     arguments = {**dst.named("dst"), "rows": rows, "row_bytes": row_bytes}
-    return launch("zero", _cover(geometry.ZERO_TILE, rows, row_bytes), arguments)
+    return launch("zero", cover(geometry.ZERO_TILE, rows, row_bytes), arguments)
 
 
 def copy(
@@ -100,7 +100,7 @@ def copy(
         "padded_rows": padded_rows,
         "padded_row_bytes": padded_row_bytes,
     }
-    return launch("copy", _cover(geometry.COPY_TILE, padded_rows, padded_row_bytes), arguments)
+    return launch("copy", cover(geometry.COPY_TILE, padded_rows, padded_row_bytes), arguments)
 
 
 def pad_scales(
@@ -115,7 +115,7 @@ def pad_scales(
         "shuffled": int(shuffled),
         "padded_rows": padded_rows,
     }
-    grid = _cover(geometry.PAD_SCALES_TILE, padded_rows, dst.stride)
+    grid = cover(geometry.PAD_SCALES_TILE, padded_rows, dst.stride)
     return launch("pad_scales", grid, arguments)
 
 
@@ -141,8 +141,8 @@ def epilogue(
         "splits": splits,
     }
     if src_format == "fp32":
-        return launch("reduce", _cover(geometry.REDUCE_TILE, chunk.rows, problem.n), arguments)
-    return launch("epilogue", _cover(geometry.EPILOGUE_TILE, chunk.rows, problem.n), arguments)
+        return launch("reduce", cover(geometry.REDUCE_TILE, chunk.rows, problem.n), arguments)
+    return launch("epilogue", cover(geometry.EPILOGUE_TILE, chunk.rows, problem.n), arguments)
 
 
 def output_arguments(problem: GemmProblem, first_row: int, alpha: float) -> Args:
@@ -157,6 +157,11 @@ def output_arguments(problem: GemmProblem, first_row: int, alpha: float) -> Args
         arguments |= Rows(Pointer("bias"), bias.stride).from_row(first_row).named("bias")
         arguments |= {"bias_dtype": DTYPE_CODES[bias.format], "beta": beta}
     return arguments
+
+
+def spellings(name: str) -> tuple[str, ...]:
+    """One of our objects' short name, symbol and file name."""
+    return name, f"f4gemm_{name}", f"f4gemm_{name}.co"
 
 
 def launch(name: str, grid: Grid, arguments: Args) -> Launch:
@@ -180,7 +185,7 @@ def _layout(name: str) -> ArgLayout:
     return ArgLayout(fields, obj.kernarg_bytes)
 
 
-def _cover(tile: Tile, rows: Count, columns: int) -> Grid:
+def cover(tile: Tile, rows: Count, columns: int) -> Grid:
     across = ceil_div(columns, tile.columns)
 
     def covering(count: int) -> Dim3:

@@ -44,6 +44,11 @@ def test_arithmetic(code, expected):
     np.testing.assert_array_equal(results, np.array(expected, np.float32))
 
 
+def test_exp_is_a_power_of_two_and_never_subnormal():
+    powers = [one("v_exp_f32 v20, v10", x) for x in (0.0, 0.5, -126.0, -127.0, 128.0)]
+    assert powers == [ONE, 0x3FB504F3, 1 << 23, 0, 0x7F800000]
+
+
 def test_fma_rounds_once():
     # The product is a tie that float64 cannot tell from the sum.
     assert one("v_fma_f32 v20, v10, v10, v11", 1 + 2.0**-12, 2.0**-90) == ONE + 2**12 + 1

@@ -11,8 +11,8 @@ from f4gemm.launcher.experts.validate import ExpertsTensors, StackOptions
 from f4gemm.quant.activations import gating
 from f4gemm.quant.reference import activations
 
-# Those with kernels for experts.
-BACKENDS = ["reference"]
+# "hip" would run the emulator again on the same bytes; tests/gpus/cdna/test_experts.py covers it.
+BACKENDS = ["reference", "emulator"]
 
 
 def _sigmoid(x):
@@ -94,20 +94,25 @@ class Layer:
             total.index_add_(0, token, result * weights[token, slot, None].double())
         return total
 
-    def on(self, device, *, gate_first=False, **options):
-        """The launcher's call, as a function of `x`, ids and weights, which it moves there."""
+    def packed(self, gate_first=False):
+        """The launcher's tensors from `expert_map` to `down_bias`."""
 
         def rows(stack):
             runs = stack.unflatten(1, (2, -1, 16))
             return (runs if gate_first else runs.transpose(1, 2)).flatten(1, 3)
 
-        def moved(tensor):
-            return None if tensor is None else tensor.to(device)
-
         first, second = f4gemm.pack(rows(self.gate_up)), f4gemm.pack(self.down)
         bias = None if self.gate_up_bias is None else rows(self.gate_up_bias)
         held = self.expert_map, first._values, first._scales, bias
-        held = [*map(moved, (*held, second._values, second._scales, self.down_bias))]
+        return *held, second._values, second._scales, self.down_bias
+
+    def on(self, device, *, gate_first=False, **options):
+        """The launcher's call, as a function of `x`, ids and weights, which it moves there."""
+
+        def moved(tensor):
+            return None if tensor is None else tensor.to(device)
+
+        held = [*map(moved, self.packed(gate_first))]
         settings = StackOptions(
             self.down.shape[1],
             self.precision,

@@ -113,6 +113,7 @@ def _compile(recipe: Recipe, symbol: str) -> Any:
     options = {
         "num_warps": recipe.waves,
         "waves_per_eu": recipe.waves_per_simd,
+        "enable_fp_fusion": False,  # or a result's last bit could differ from tile to tile
         "extern_libs": {"intrinsics": str(INTRINSICS)},
     }
     # No cache, which does not notice a changed intrinsics.ll; no line table, which holds paths.

@@ -32,14 +32,23 @@ def request_bias(bias, row_offsets, column, mask, dtype):
 @gluon.jit
 def finish(sums, alpha, beta, bias, bias_dtype, out, row_offsets, column, mask, out_dtype):
     """Scales `sums`, adds what `request_bias` returned, and stores. Row offsets are in bytes."""
-    upper, lower = bias
-    addend = gl.where(
-        bias_dtype == FP16,
+    result = gl.fma(sums, alpha, widen(bias, bias_dtype) * beta)
+    store(result, out, row_offsets, column, mask, out_dtype)
+
+
+@gluon.jit
+def widen(halves, dtype):
+    """What `request_bias` returned, as float32."""
+    upper, lower = halves
+    return gl.where(
+        dtype == FP16,
         upper.to(gl.float16, bitcast=True).to(gl.float32),
         (upper.to(gl.uint32) << 16 | lower).to(gl.float32, bitcast=True),
     )
-    # An explicit fma: left to the compiler, contraction could differ from tile to tile.
-    result = gl.fma(sums, alpha, addend * beta)
+
+
+@gluon.jit
+def store(result, out, row_offsets, column, mask, out_dtype):
     if out_dtype == BF16:
         _store(out, (row_offsets >> 1) + column, result.to(gl.bfloat16), mask)
     elif out_dtype == FP16:

@@ -7,6 +7,7 @@ from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 
 from f4gemm.gpus.cdna.source import epilogue, geometry, hardware, mainloop, operands
+from f4gemm.gpus.cdna.source.operands import consecutive
 
 WAVES = gl.constexpr(geometry.GEMM_WAVES)
 STEP_BLOCKS = gl.constexpr(geometry.STEP_BLOCKS)
@@ -52,7 +53,7 @@ def gemm(
     if SPEC.tiled:
         tile_row, tile_column = _tile_in_bands(down, across)
     else:
-        tile_row, tile_column = gl.program_id(1), _column_tile(across)
+        tile_row, tile_column = gl.program_id(1), column_tile(across)
     first_row, first_column = tile_row * SPEC.rows, tile_column * SPEC.columns
     split = gl.program_id(2)
     steps = split_steps.to(gl.int32) + (split < long_splits).to(gl.int32)
@@ -60,44 +61,57 @@ def gemm(
     end = gl.minimum(start + steps * STEP_BLOCKS, blocks)
 
     a_scales, b_scales = (a_scale, a_scale_stride), (b_scale, b_scale_stride)
-    lhs = operands.activations(a, a_stride, *a_scales, scales_shuffled, first_row, m, SPEC)
+    rows, columns = (first_row, m), (first_column, n)
+    lhs = operands.activations(a, a_stride, *a_scales, scales_shuffled, consecutive, rows, SPEC)
     rhs = operands.weights(
-        b, b_stride, b_shuffled, *b_scales, scales_shuffled, first_column, n, SPEC
+        b, b_stride, b_shuffled, *b_scales, scales_shuffled, consecutive, columns, SPEC
     )
     pipeline = mainloop.run(lhs, rhs, start, end, carry, SPEC)
 
-    row, column = _outputs(pipeline[0], SPEC)
+    row, column = outputs(pipeline[0], SUMS, SPEC)
     column += first_column
     if SPEC.tiled:  # which takes only a bias of one row, and stores whole runs of columns
         addend = epilogue.request_bias(bias, 0, column, column < n, bias_dtype)
-        mask = (row < m - first_row) & (column // STORE_COLUMNS < gl.cdiv(n, STORE_COLUMNS))
+        mask = (row < m - first_row) & in_runs(column, n)
     else:
         mask = (row < m - first_row) & (column < n)
         bias += first_row.to(gl.int64) * bias_stride
         addend = epilogue.request_bias(bias, row * bias_stride, column, mask, bias_dtype)
 
-    sums = mainloop.drain(pipeline, start, end, carry, SPEC)
-    if not SPEC.tiled:
-        sums = gl.sum(hardware.exchange(sums, SUMS), 0)
+    sums = totals(mainloop.drain(pipeline, start, end, carry, SPEC), SUMS, SPEC)
     out += split * split_stride + first_row.to(gl.int64) * out_stride
     tile = (out, row * out_stride, column, mask, out_dtype)
     epilogue.finish(sums, alpha, beta, addend, bias_dtype, *tile)
 
 
 @gluon.jit
-def _outputs(sums, SPEC: gl.constexpr):
-    """The row and column, in the tile, of each sum that a lane will store."""
+def totals(sums, LAYOUT: gl.constexpr, SPEC: gl.constexpr):
+    """The tile's result. Waves that divided K add up their sums in LAYOUT."""
+    if not SPEC.tiled:
+        sums = gl.sum(hardware.exchange(sums, LAYOUT), 0)
+    return sums
+
+
+@gluon.jit
+def outputs(sums, LAYOUT: gl.constexpr, SPEC: gl.constexpr):
+    """The row and column, in the tile, of each of the `totals` that a lane will hold."""
     if SPEC.tiled:
         row = hardware.index_like(sums, 1)
         column = hardware.index_like(sums, 0) * sums.shape[2] + hardware.index_like(sums, 2)
     else:
-        row = hardware.index(SPEC.rows, 0, hardware.without_axis(SUMS, 0))
-        column = hardware.index(SPEC.columns, 1, hardware.without_axis(SUMS, 0))
+        row = hardware.index(SPEC.rows, 0, hardware.without_axis(LAYOUT, 0))
+        column = hardware.index(SPEC.columns, 1, hardware.without_axis(LAYOUT, 0))
     return row, column
 
 
 @gluon.jit
-def _column_tile(tiles):
+def in_runs(column, n):
+    """`column < n`, with n rounded up so that a lane can store its columns at once."""
+    return column // STORE_COLUMNS < gl.cdiv(n, STORE_COLUMNS)
+
+
+@gluon.jit
+def column_tile(tiles):
     """This workgroup's column of tiles, such that a column's tiles all run on one XCD.
 
     The hardware deals workgroups to the XCDs in turn, x fastest. Rotating each eight of a grid row

@@ -39,6 +39,9 @@ COPY_TILE = Tile(16, 512)
 ZERO_TILE = Tile(4, 512)
 EPILOGUE_TILE = Tile(1, 2048)
 REDUCE_TILE = Tile(1, 256)
+COMBINE_TILE = Tile(1, 1024)
+
+TILE_WORDS = 4  # an entry of a table of row tiles: expert, first row, end row, and one unused
 
 
 _ACTIVATION_BITS: dict[Precision, int] = {"w4a4": 4, "w4a8": 8, "w4a16": 16}
@@ -101,6 +104,11 @@ class GemmSpec:
     def wave_columns(self) -> int:
         return self.columns // GEMM_WAVES if self.tiled else self.columns
 
+    @property
+    def wide(self) -> bool:
+        """Whether the main loop takes nearly all registers."""
+        return self.columns == 256
+
 
 def _kernel(
     kind: Kind, rows: int, columns: int, precision: Precision, **occupancy: int
@@ -137,3 +145,56 @@ GEMM_KERNELS = {
     )
 }
 GEMM_SPECS = {spec.name: spec for specs in GEMM_KERNELS.values() for spec in specs}
+
+
+# What a GEMM over a stack of experts does. `grouped` is also the layer's down projection.
+# `slot_gate_up` needs no sorting: each slot is a tile of one row.
+Role = Literal["grouped", "gate_up", "slot_gate_up"]
+
+
+class StackSpec(NamedTuple):
+    """One compiled GEMM over a stack of experts."""
+
+    role: Role
+    gemm: GemmSpec
+
+    @property
+    def rows(self) -> int:
+        """The most that a tile has."""
+        return 1 if self.role == "slot_gate_up" else self.gemm.rows
+
+    @property
+    def kernel(self) -> str:
+        """A whole layer's kernel is named after its first GEMM."""
+        op = "grouped" if self.role == "grouped" else "experts"
+        return f"{op}_{self.rows}x{self.gemm.kernel.partition('x')[2]}"
+
+    @property
+    def name(self) -> str:
+        return self.kernel + self.gemm.name.removeprefix(self.gemm.kernel)
+
+
+_SORTED_TILES = (
+    *_kernel("packed", 16, 64, "w4a4", fp4=5),
+    *_kernel("tiled", 64, 128, "w4a4", fp4=4),
+    *_kernel("tiled", 128, 256, "w4a4", fp4=2),
+    *_kernel("packed", 16, 64, "w4a8", fp8=4),
+    *_kernel("tiled", 64, 128, "w4a8", fp8=3),
+    *_kernel("tiled", 128, 128, "w4a8", fp8=2),
+    *_kernel("fused", 16, 64, "w4a16", bf16=3, fp16=2),
+    *_kernel("tiled", 64, 128, "w4a16", bf16=2, fp16=2),
+    *_kernel("tiled", 64, 256, "w4a16", bf16=2),
+)
+_SLOT_TILES = (
+    *_kernel("fused", 16, 64, "w4a4", bf16=4, fp16=4),
+    *_kernel("fused", 16, 64, "w4a8", bf16=3, fp16=3),
+    *_kernel("fused", 16, 64, "w4a16", bf16=3, fp16=2),
+)
+STACK_SPECS = {
+    spec.name: spec
+    for spec in (
+        *(StackSpec("slot_gate_up", gemm) for gemm in _SLOT_TILES),
+        *(StackSpec("gate_up", gemm) for gemm in _SORTED_TILES),
+        *(StackSpec("grouped", gemm) for gemm in _SORTED_TILES),
+    )
+}

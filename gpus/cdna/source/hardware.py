@@ -112,6 +112,17 @@ def opaque(words):
 
 
 @gluon.jit
+def exp2(x):
+    """Within one unit in the last place, as is `reciprocal`. Both give 0 for a subnormal result."""
+    return _intrinsic("intrinsics_exp2", (x,)).to(gl.float32, bitcast=True)
+
+
+@gluon.jit
+def reciprocal(x):
+    return _intrinsic("intrinsics_reciprocal", (x,)).to(gl.float32, bitcast=True)
+
+
+@gluon.jit
 def _power(scale, like):
     """e8m0 as the conversions take it: a float32, of which they read only the exponent."""
     return spread((scale.to(gl.uint32) << 23).to(gl.float32, bitcast=True), like)

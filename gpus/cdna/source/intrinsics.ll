@@ -138,3 +138,16 @@ define i32 @intrinsics_bf16_from_fp32(float %low, float %high) alwaysinline {
   %bits = bitcast <2 x bfloat> %pair to i32
   ret i32 %bits
 }
+
+; v_exp_f32 and v_rcp_f32 alone. Triton's own operations surround them with care for subnormals.
+define i32 @intrinsics_exp2(float %x) alwaysinline {
+  %y = call float @llvm.amdgcn.exp2.f32(float %x)
+  %bits = bitcast float %y to i32
+  ret i32 %bits
+}
+
+define i32 @intrinsics_reciprocal(float %x) alwaysinline {
+  %y = call float @llvm.amdgcn.rcp.f32(float %x)
+  %bits = bitcast float %y to i32
+  ret i32 %bits
+}

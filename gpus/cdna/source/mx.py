@@ -36,6 +36,13 @@ def quantize(pairs, carry, FLOAT: gl.constexpr, BITS: gl.constexpr):
 
 
 @gluon.jit
+def paired(values):
+    """Float32 `[..., 2 n]` as `pairs[..., n]`."""
+    low, high = _alternate(values.to(gl.uint32, bitcast=True))
+    return high.to(gl.uint64) << 32 | low
+
+
+@gluon.jit
 def _alternate(values):
     """The even and the odd entries of the last axis."""
     LAST: gl.constexpr = len(values.shape) - 1

@@ -3,6 +3,9 @@
 Data is `[wave, row, piece, the piece's words]` and scales are `[wave, row, block]`, for one step.
 An operand is a stream of each; float A has no scales. A stream is a base address, the lanes'
 offsets from it, whether each lane's row exists, its block in the step, and how the base advances.
+
+A kernel says which rows a tile has with a function, `PICK(row in the tile, rows)`, where `rows` is
+whatever that needs. It returns a base row, each row's distance from it, and whether the row exists.
 """
 
 from triton.experimental import gluon
@@ -27,26 +30,35 @@ def _coalesced(pieces):
 
 
 @gluon.jit
-def activations(data, stride, scales, scale_stride, shuffled, first, rows, SPEC: gl.constexpr):
-    """The rows of A from `first` on. `shuffled` is the layout of their scales."""
+def consecutive(row, rows):
+    first, end = rows
+    return first, row, row < end - first
+
+
+@gluon.jit
+def activations(
+    data, stride, scales, scale_stride, shuffled, PICK: gl.constexpr, rows, SPEC: gl.constexpr
+):
+    """A tile's rows of A. `shuffled` is the layout of their scales."""
     # A piece is 16 bytes, but a lane that feeds the matrix cores from floats takes a whole block.
     WORDS: gl.constexpr = 4 if SPEC.tiled or SPEC.a_scaled else SPEC.a_block_words
     PIECES: gl.constexpr = SPEC.a_block_words // WORDS
     LAYOUT: gl.constexpr = _coalesced(WAVE_BLOCKS * PIECES) if SPEC.tiled else _for_mfma(WORDS)
-    streams = (_data(data, stride, 0, first, rows, SPEC.rows, SPEC.tiled, PIECES, WORDS, LAYOUT),)
+    streams = (_data(data, stride, 0, PICK, rows, SPEC.rows, SPEC.tiled, PIECES, WORDS, LAYOUT),)
     if SPEC.a_scaled:
-        streams += (_scales(scales, scale_stride, shuffled, first, rows, SPEC.rows, SPEC.tiled),)
+        streams += (_scales(scales, scale_stride, shuffled, PICK, rows, SPEC.rows, SPEC.tiled),)
     return streams
 
 
 @gluon.jit
 def weights(
-    data, stride, shuffled, scales, scale_stride, scales_shuffled, first, rows, SPEC: gl.constexpr
-):
-    """The rows of B from `first` on."""
+    data, stride, shuffled, scales, scale_stride, scales_shuffled, PICK: gl.constexpr, rows,
+    SPEC: gl.constexpr,
+):  # fmt: skip
+    """A tile's rows of B."""
     return (
-        _data(data, stride, shuffled, first, rows, SPEC.columns, SPEC.tiled, 1, 4, _for_mfma(4)),
-        _scales(scales, scale_stride, scales_shuffled, first, rows, SPEC.columns, SPEC.tiled),
+        _data(data, stride, shuffled, PICK, rows, SPEC.columns, SPEC.tiled, 1, 4, _for_mfma(4)),
+        _scales(scales, scale_stride, scales_shuffled, PICK, rows, SPEC.columns, SPEC.tiled),
     )
 
 
@@ -78,21 +90,25 @@ def _places(ROWS: gl.constexpr, TILED: gl.constexpr, PIECES: gl.constexpr, LAYOU
 
 @gluon.jit
 def _data(
-    data, stride, shuffled, first, rows, ROWS: gl.constexpr, TILED: gl.constexpr,
+    data, stride, shuffled, PICK: gl.constexpr, rows, ROWS: gl.constexpr, TILED: gl.constexpr,
     PIECES: gl.constexpr, WORDS: gl.constexpr, LAYOUT: gl.constexpr,
 ):  # fmt: skip
     row, piece = _places(ROWS, TILED, PIECES, LAYOUT)
+    first, row, exists = PICK(row, rows)
     base = (data + first.to(gl.int64) * stride).to(gl.pointer_type(gl.uint32))
     stride >>= 2
     next_piece = gl.where(shuffled != 0, 16 * WORDS, WORDS)
     offsets = (row & -16) * stride + (row & 15) * gl.where(shuffled != 0, WORDS, stride)
     offsets = (offsets + piece * next_piece)[:, :, :, None] + hardware.index(WORDS, 3, LAYOUT)
-    return base, offsets, row < rows - first, piece // PIECES, next_piece * PIECES
+    return base, offsets, exists, piece // PIECES, next_piece * PIECES
 
 
 @gluon.jit
-def _scales(scales, stride, shuffled, first, rows, ROWS: gl.constexpr, TILED: gl.constexpr):
+def _scales(
+    scales, stride, shuffled, PICK: gl.constexpr, rows, ROWS: gl.constexpr, TILED: gl.constexpr
+):
     row, block = _places(ROWS, TILED, 1, _for_mfma(4))
+    first, row, exists = PICK(row, rows)
     base = mx.scale_tile(scales, first & -32, 0, stride, shuffled)
     offsets = mx.scale_offsets(row + (first & 31), block, stride, shuffled)
-    return base, offsets, row < rows - first, block, shuffled
+    return base, offsets, exists, block, shuffled

@@ -25,9 +25,20 @@ def quantize(
     ROWS: gl.constexpr,
     COLUMNS: gl.constexpr,
 ):
+    source, codes = (a, a_stride, m, blocks), (packed, packed_stride)
+    target = (scales, scale_rows, scale_stride, shuffled)
+    origin = tile_origin(ROWS, COLUMNS)
+    quantize_tile(*origin, *source, carry, *codes, *target, FLOAT, BITS, ROWS, COLUMNS)
+
+
+@gluon.jit
+def quantize_tile(
+    first_row, first_block, a, a_stride, m, blocks, carry, packed, packed_stride,
+    scales, scale_rows, scale_stride, shuffled,
+    FLOAT: gl.constexpr, BITS: gl.constexpr, ROWS: gl.constexpr, COLUMNS: gl.constexpr,
+):  # fmt: skip
     # Four lanes share a block, so a wave reads two runs of 256 elements at a time.
     PAIRS: gl.constexpr = hardware.blocked((1, 1, 4), (2, 8, 4), (8, 1, 1), (2, 1, 0))
-    first_row, first_block = tile_origin(ROWS, COLUMNS)
     local_row = hardware.index(ROWS, 0, hardware.without_axis(PAIRS, 2))
     local_block = hardware.index(COLUMNS, 1, hardware.without_axis(PAIRS, 2))
     row, block = first_row + local_row, first_block + local_block

@@ -1,16 +1,17 @@
 """What is built: each object's source, constants, argument types and required instructions."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from triton.experimental.gluon import language as gl
 
-from f4gemm.gpus.cdna.source import epilogue, gemm, geometry, movers, quantizer
-from f4gemm.gpus.cdna.source.geometry import GemmSpec, Tile
+from f4gemm.gpus.cdna.source import epilogue, experts, gemm, geometry, grouping, movers, quantizer
+from f4gemm.gpus.cdna.source.geometry import GemmSpec, StackSpec, Tile
 
 _DTYPES = {"bf16": gl.bfloat16, "fp16": gl.float16, "fp32": gl.float32}
 _CONVERSIONS = {"bf16": "bf16", "fp16": "f16", "fp32": "f32"}
+_ROUTING = "ids weights expert_map tiles row_tokens row_weights places"
 LOADS_IN_FLIGHT = "loads_in_flight"  # counted like an opcode
 
 
@@ -36,6 +37,17 @@ class Recipe:
 def recipes() -> list[Recipe]:
     return [
         *map(_gemm, geometry.GEMM_SPECS.values()),
+        *map(_stack_gemm, geometry.STACK_SPECS.values()),
+        _grouping("group_slots", grouping.group_slots, barriers=7),
+        _grouping("group_rows", grouping.group_rows, barriers=5),
+        Recipe(
+            "combine",
+            experts.combine,
+            _tile(geometry.COMBINE_TILE),
+            _typed(pointer="shares places out", i64="shares_stride out_stride"),
+            aligned=("shares", "shares_stride"),
+            requires={"buffer_load_dwordx2": 16, "buffer_load_dwordx4": 8},
+        ),
         *(_quantizer(dtype, bits) for bits in (4, 8) for dtype in _DTYPES),
         _reduce("reduce", geometry.REDUCE_TILE, "fp32", splits_in_flight=8),
         _reduce("epilogue", geometry.EPILOGUE_TILE, "bf16", splits_in_flight=1),
@@ -106,6 +118,57 @@ def _gemm(spec: GemmSpec) -> Recipe:
         waves_per_simd=spec.occupancy,
         max_lds_bytes=lds_bytes,
         barriers=copies if spec.tiled else 1,
+    )
+
+
+def _stack_gemm(stacked: StackSpec) -> Recipe:
+    """Held to all that the dense GEMM with this tile is, as far as the end of the main loop."""
+    role, spec = stacked
+    dense = _gemm(spec)
+    types = _typed(
+        pointer=f"{_ROUTING} a a_scale b b_scale bias out out_scale",
+        i64="b_step b_scale_step bias_stride",
+        fp32="first second limit",
+        u32="carry",
+    )
+    aligned: tuple[str, ...] = ("a", "a_stride", "b", "b_stride", "b_step", "tiles")
+    if role == "grouped":
+        aligned += ("out", "out_stride") * spec.tiled
+        return replace(
+            dense, name=stacked.name, source=experts.grouped, types=types, aligned=aligned
+        )
+    passes = 2 if spec.wide else 1
+    return replace(
+        dense,
+        name=stacked.name,
+        source=experts.gate_up,
+        constants={"SPEC": spec, "BY_SLOT": role == "slot_gate_up"},
+        types=types,
+        aligned=(*aligned, "out", "out_stride"),
+        requires={
+            name: count
+            for name, count in dense.requires.items()
+            if not name.startswith("buffer_store")
+        },
+        # The activations pass through LDS once more, to bring each block's together.
+        max_lds_bytes=max(dense.max_lds_bytes, spec.rows // passes * spec.columns // 2 * 4),
+        barriers=dense.barriers + 2 * passes,
+    )
+
+
+def _grouping(name: str, source: Any, barriers: int) -> Recipe:
+    return Recipe(
+        name,
+        source,
+        {},
+        _typed(
+            pointer=f"{_ROUTING} offsets a packed scales", i64="a_stride packed_stride", u32="carry"
+        ),
+        aligned=("a", "a_stride", "packed", "packed_stride"),
+        waves=8,
+        waves_per_simd=4,
+        max_lds_bytes=256,
+        barriers=barriers,
     )
 
 

@@ -9,6 +9,7 @@ from f4gemm.gpus import GFX950
 from f4gemm.gpus.cdna.own import OwnFamily
 from f4gemm.gpus.cdna.source.geometry import GEMM_KERNELS
 from f4gemm.launcher.bind import bind
+from f4gemm.launcher.experts.validate import ExpertsTensors
 from f4gemm.plan.builder import PlanBuilder
 from f4gemm.plan.config import Config
 from f4gemm.plan.launches import Buffer, Plan
@@ -75,6 +76,14 @@ def far_apart(tensor, stride):
 def gaps_untouched(tensor):
     whole = tensor.as_strided((len(tensor), tensor.stride(0)), tensor.stride())
     return bool((whole.view(torch.uint8)[:, tensor[0].nbytes :] == POISON).all())
+
+
+def layer_buffers(layer, x, ids, weights, gate_first=False):
+    """What a Plan for a `support.experts.Layer` takes, by name."""
+    tensors = ExpertsTensors(
+        x, ids, weights, *layer.packed(gate_first), poisoned(*x.shape, x.dtype)
+    )
+    return {name: tensor for name, tensor in tensors._asdict().items() if tensor is not None}
 
 
 class Gemm:

@@ -62,6 +62,16 @@ def opaque(words):
 
 
 @triton.jit
+def exp2(x):
+    return tl.exp2(x)
+
+
+@triton.jit
+def reciprocal(x):
+    return 1 / x
+
+
+@triton.jit
 def _float(bits):
     return bits.to(tl.uint32).to(tl.float32, bitcast=True)
 

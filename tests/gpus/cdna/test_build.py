@@ -74,7 +74,7 @@ def test_the_objects_are_small_and_the_emulator_knows_all_of_them(emulated):
     from f4gemm.emulator import unsupported_instructions
 
     images = [obj.image() for obj in built_objects().values()]
-    assert sum(map(len, images)) < 1_000_000
+    assert sum(map(len, images)) < 1_250_000
     assert not any(map(unsupported_instructions, images))
 
 

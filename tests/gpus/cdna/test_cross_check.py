@@ -1,18 +1,23 @@
 """The kernels' sources run without the emulator, so that the two cannot share a mistake."""
 
+import dataclasses
 import functools
 
 import pytest
 import torch
 
 from f4gemm.gpus import GFX950
+from f4gemm.gpus.cdna.source.geometry import STACK_SPECS
 from f4gemm.plan.config import Config
+from f4gemm.plan.experts import ExpertsProblem
 from f4gemm.plan.problems import Operand, QuantizeProblem
 from f4gemm.quant import format, layouts
+from f4gemm.quant.activations import gating
 from support import blocks
+from support.experts import Layer, random_routing
 
 from . import portable
-from .plans import DTYPES, Gemm, emulate, poisoned, precision_of
+from .plans import DTYPES, Gemm, emulate, layer_buffers, poisoned, precision_of
 
 pytest.importorskip("triton")
 
@@ -34,6 +39,7 @@ GEMMS = {
     "a16": (Config("fused_16x32_a16"), (17, 33, 544, "bf16"), {}),
     "a16, tiled": (Config("tiled_64x128_a16"), (20, 130, 288, "fp16"), PLAIN),
 }
+LAYERS = {"experts_1x64_a16": "fp16", "experts_16x64": "fp32", "experts_64x128_a8": "fp16"}
 ON_HOPPER = list(GEMMS)[:4]  # two tiles: each takes seconds to compile
 
 
@@ -42,6 +48,21 @@ def gemm_job(name, device="cpu"):
     options = {"out_dtype": "fp32", "precision": precision_of(config.kernel), **EPILOGUE, **options}
     gemm = Gemm(*shape, device=device, **options)
     return gemm, portable.Job(GFX950.build(gemm.problem, config, DEVICE), gemm.buffers)
+
+
+def layer_job(kernel):
+    """In fp16 or fp32, for the interpreter's sake, and with a gate that comes first."""
+    precision, dtype = STACK_SPECS[kernel].gemm.precision, LAYERS[kernel]
+    layer = Layer.random(2, 160, 64, precision=precision, activation="situ")
+    given = layer.tokens(2, DTYPES[dtype]), *random_routing(2, 2, 1)
+    problem = dataclasses.replace(
+        ExpertsProblem.dense(2, 64, 160, 2, 1, precision),
+        **dict.fromkeys(("x", "out"), Operand.dense(dtype, 2, 160)),
+        gating=gating("situ"),
+        gate_run=64,
+    )
+    plan = GFX950.build(problem, Config(kernel), DEVICE)
+    return layer, given, portable.Job(plan, layer_buffers(layer, *given, gate_first=True))
 
 
 def quantize_job(dtype, device="cpu"):
@@ -63,6 +84,7 @@ def quantize_job(dtype, device="cpu"):
 def interpreted(tmp_path_factory):
     pytest.importorskip("elftools", reason="there is no emulator to compare with")
     jobs = {name: gemm_job(name)[1] for name in GEMMS}
+    jobs |= {kernel: layer_job(kernel)[2] for kernel in LAYERS}
     jobs |= {dtype: quantize_job(dtype)[0] for dtype in DTYPES}
     results = portable.interpret(jobs.values(), tmp_path_factory.mktemp("interpreted"))
     return dict(zip(jobs, results, strict=True))
@@ -76,6 +98,12 @@ def test_the_interpreter_and_the_emulator_agree_on_a_gemm(emulated, interpreted,
     gemm.check()
     gemm.check(interpreted[name]["out"])
     assert gemm.problem.precision != "w4a4" or torch.equal(interpreted[name]["out"], gemm.out)
+
+
+@pytest.mark.parametrize("kernel", LAYERS)
+def test_a_layer_of_experts_in_the_interpreter(interpreted, kernel):
+    layer, given, _ = layer_job(kernel)
+    layer.check(interpreted[kernel]["out"], *given)
 
 
 @pytest.mark.parametrize("dtype", DTYPES)
