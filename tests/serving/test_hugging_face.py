@@ -160,12 +160,6 @@ def test_every_matrix_left_in_floats_is_excluded(transformers, tmp_path):
     assert sorted(saved["exclude"]) == ["lm_head", f"{moe}.experts", f"{moe}.gate"]
 
 
-def test_the_decode_example_runs_on_the_cpu(capsys):
-    main = runpy.run_path(str(EXAMPLES / "decode_graphs.py"))["main"]
-    main(["--device", "cpu", "--layers", "1", "--hidden", "64", "--batch", "2", "--repeats", "1"])
-    assert re.search(r"^ +2 .*x +\d\.\de-03$", capsys.readouterr().out, re.MULTILINE)
-
-
 @pytest.fixture(scope="module")
 def smollm2(transformers, tmp_path_factory):
     """The example's run: the model's folder, the checkpoint that it saved and what it printed."""

@@ -5,6 +5,7 @@ import importlib.machinery
 import itertools
 import json
 import os
+import runpy
 import subprocess
 import sys
 import types
@@ -13,6 +14,7 @@ from pathlib import Path
 import pytest
 import torch
 
+from f4gemm import use_backend
 from f4gemm.quant import reference
 from f4gemm.tools import timing
 from f4gemm.tools.bench import command, host
@@ -176,6 +178,27 @@ def test_a_peer_that_raises_is_reported_and_the_rest_are_timed(writes, monkeypat
     results = json.loads((tmp_path / "r.json").read_text())["results"]
     assert ran.status == 1 and "humming_a8 failed: ZeroDivisionError" in ran.err
     assert [list(result["us"]) for result in results] == [["f4gemm", "bf16"]] * 2
+
+
+def test_the_decode_example_checks_and_compares_every_stack(writes, monkeypatch, capsys):
+    def forward(layer, inputs, tuning_config, use_pdl):
+        return reference.matmul(inputs.float(), layer.weight, layer.weight_scale) * (
+            1 + layer.error
+        )
+
+    monkeypatch.setattr(HummingLayer, "forward", forward)
+    main = runpy.run_path(str(Path(__file__).parents[2] / "examples/decode_graphs.py"))["main"]
+    sizes = "--device cpu --layers 2 --hidden 64 --batch 3 --repeats 1"
+    arguments = f"{sizes} --peer humming --peer bf16 --precision w4a4 w4a16".split()
+    with use_backend("reference"):
+        main(arguments)
+        rows = {row.split()[1]: row.split()[2:] for row in capsys.readouterr().out.splitlines()[2:]}
+        assert list(rows) == ["read", "w4a4", "w4a16", "bf16", "humming_a16", "humming_a8"]
+        fastest = min(float(rows[name][0]) for name in ("bf16", "humming_a16"))
+        assert float(rows["w4a16"][2]) == pytest.approx(fastest / float(rows["w4a16"][0]), abs=0.02)
+        monkeypatch.setattr(HummingLayer, "error", 0.03)
+        with pytest.raises(SystemExit, match="humming_a16 is wrong at batch 3"):
+            main(arguments)
 
 
 def test_the_peers_expert_layers_are_right():

@@ -10,6 +10,8 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from f4gemm.gpus import GPUS
+from f4gemm.launcher.backends import driver_for
 from f4gemm.launcher.bind import bind
 from f4gemm.launcher.drivers.protocol import Driver
 from f4gemm.plan.launches import Plan
@@ -61,6 +63,18 @@ def read_floor(plan: Callable[[int, int], Plan], driver: Driver, weights: Weight
     return Contender(call, len(weights))
 
 
+def reader_of(nbytes: int, device: torch.device) -> Callable[[], object]:
+    """One launch that only reads so many bytes: the GPU's own kernel for that, or else torch's."""
+    data, driver = (
+        torch.zeros(nbytes // 272 * 272, dtype=torch.uint8, device=device),
+        driver_for(device),
+    )
+    if not driver or not (plan := GPUS[driver.device.arch].read_floor):
+        return data.view(torch.int64).max
+    codes = len(data) // 17 * 16
+    return partial(read_floor(plan, driver, [(data[:codes], data[codes:])]).call, 0)
+
+
 def humming_layers(
     activations: dict[str, Any] | None, codes: Tensor, scales: Tensor, count: int
 ) -> list[Any]:
@@ -100,20 +114,32 @@ def _bf16(a: Tensor, codes: Tensor, scales: Tensor, cold_bytes: int) -> list[Con
 def _humming(
     activations: dict[str, str] | None, a: Tensor, codes: Tensor, scales: Tensor, cold_bytes: int
 ) -> list[Contender]:
-    from humming.tune import get_heuristics_config
-
     count = copy_count(codes.nbytes + scales.nbytes, cold_bytes)
     layers = humming_layers(activations, codes, scales, count)
-    # Its own choice for this M. Left to itself, it would compile its choice for every M.
-    choices = get_heuristics_config(layers[0].humming_config)
-    low, high, config = next(choice for choice in choices if choice[0] < len(a) <= choice[1])
 
     def contender(gemm: bool, quantizer: bool) -> Contender:
-        """Dependent launch has two switches: the GEMM's, and that of the kernel that makes fp8."""
-        choice = json.dumps([[low, high, config | {"use_pdl": gemm}]])
-        return Contender(lambda i: layers[i](a, tuning_config=choice, use_pdl=quantizer), count)
+        arguments = humming_arguments(layers[0], len(a), gemm, quantizer)
+        return Contender(lambda i: layers[i](a, **arguments), count)
 
     switches = [(False, False), (True, True)]
-    if activations and config.get("use_pdl"):
+    if activations and _humming_choice(layers[0], len(a))[2].get("use_pdl"):
         switches.append((True, False))  # its default
     return [contender(*each) for each in switches]
+
+
+def humming_arguments(layer: Any, m: int, gemm: bool | None, quantizer: bool) -> dict[str, Any]:
+    """Dependent launch has two switches: the GEMM's, and that of the kernel that makes fp8.
+
+    None leaves the GEMM's to Humming.
+    """
+    low, high, config = _humming_choice(layer, m)
+    config = config if gemm is None else config | {"use_pdl": gemm}
+    return {"tuning_config": json.dumps([[low, high, config]]), "use_pdl": quantizer}
+
+
+def _humming_choice(layer: Any, m: int) -> Any:
+    """Its own choice for this M. Left to itself, it would compile its choice for every M."""
+    from humming.tune import get_heuristics_config
+
+    choices = get_heuristics_config(layer.humming_config)
+    return next(choice for choice in choices if choice[0] < m <= choice[1])
