@@ -5,6 +5,7 @@ import importlib.machinery
 import itertools
 import json
 import os
+import re
 import runpy
 import subprocess
 import sys
@@ -14,10 +15,11 @@ from pathlib import Path
 import pytest
 import torch
 
-from f4gemm import use_backend
+from f4gemm import dequantize, use_backend
 from f4gemm.quant import reference
 from f4gemm.tools import timing
-from f4gemm.tools.bench import command, host
+from f4gemm.tools.bench import command, host, untidy
+from f4gemm.tools.operands import random_inputs
 
 from .cli import f4gemm
 
@@ -117,6 +119,36 @@ def test_precisions_share_the_peers_and_w4a16_meets_no_fp8(writes, tmp_path):
     leads = {label: round(20 * means["vs_peer"]) for label, means in saved["summary"].items()}
     assert leads == {"given w4a16": 9, "given w4a8": 7, "given": 7}
     assert "given w4a16" in ran.out and "given w4a16" in (tmp_path / "r.svg").read_text()
+
+
+def test_untidy_data_is_checked_and_timed_beside_gaussian(writes, monkeypatch):
+    monkeypatch.setattr(timing, "replay_us", lambda graphs: [10.0, *[25.0] * (len(graphs) - 1)])
+    ran = f4gemm("bench untidy -m 3 -n 256 -k 256 --precision w4a16")
+    assert ran.status == 0 and all(writes)
+    assert re.findall(r"^(\S.*?) +2\.50?$", ran.out, re.MULTILINE) == list(untidy.CASES)[1:]
+
+
+@pytest.mark.parametrize(
+    ("case", "weight_blocks", "activation_blocks"),
+    [
+        ("gaussian", 0, 0),
+        ("tiny weight block", 1 / 1024, 0),
+        ("tiny weight columns", 1 / 4, 0),
+        ("tiny activation columns", 0, 1 / 4),
+        ("stale padding token", 0, 0.8 / 64),
+        ("30% zero weight blocks", 0.3, 0),
+        ("random weight scales", 0.85, 0),
+        ("random scales in both", 0.8, 0.8),
+    ],
+)
+def test_untidy_cases_put_that_share_of_blocks_far_from_1(case, weight_blocks, activation_blocks):
+    a, _, codes, scales = inputs = random_inputs(64, 64, 512, torch.device("cpu"))
+    draw = torch.Generator().manual_seed(0)
+    untidy.CASES[case](untidy.Operands(a, [(codes, scales)], 108, draw))
+    for values, share in (dequantize(codes, scales), weight_blocks), (a, activation_blocks):
+        binades = values.view(-1, 32).abs().amax(1).log2().abs()
+        assert (binades > 20).float().mean() == pytest.approx(share, rel=0.25)
+    assert inputs.product("w4a16").float().isfinite().all()
 
 
 def test_tuned_checks_and_times_a_candidate(writes):

@@ -13,11 +13,11 @@ from f4gemm._errors import ArgumentError, LaunchError, MissingDependencyError
 from f4gemm._files import check_writable, replacing
 from f4gemm.gpus import gpu_titles
 from f4gemm.plan.problems import MAX_K, MAX_M, MAX_N
-from f4gemm.quant.constants import Precision
+from f4gemm.quant.constants import PRECISIONS, Precision
 from f4gemm.tools import options, output
 from f4gemm.tools.bench import report
 from f4gemm.tools.bench.report import Result
-from f4gemm.tools.bench.shapes import LAYERS, PEERS, ROUTINGS, SETS, TOKENS, Row, Shape
+from f4gemm.tools.bench.shapes import LAYERS, PEERS, ROUTINGS, SETS, TOKENS, UNTIDY, Row, Shape
 from f4gemm.tools.options import EXPERTS_OPTION, K_OPTION, N_OPTION, TOP_K_OPTION, Json
 
 if TYPE_CHECKING:
@@ -37,7 +37,8 @@ def command(
         typer.Argument(
             metavar="[SET]...",
             help=f"GEMMs: {', '.join(SETS)}, or all. Expert layers: {', '.join(LAYERS)}, or"
-            f" experts for all of them. Default: {', '.join(_DEFAULT_SETS)}.",
+            f" experts for all of them. untidy: times unusual data beside Gaussian, on shapes of"
+            f" its own or on those given. Default: {', '.join(_DEFAULT_SETS)}.",
         ),
     ] = None,
     m: Annotated[
@@ -80,7 +81,12 @@ def command(
     A kernel writes A before each call, as in a model. Give named sets, a shape with -m -n -k
     (and --experts --top-k for an expert layer), --host-time, or any of these together.
     """
-    rows = _rows(sets or [], m or [], (n, k, experts, top_k), routing or [])
+    untidy, names = "untidy" in (sets or []), [name for name in sets or [] if name != "untidy"]
+    rows = _rows(names, m or [], (n, k, experts, top_k), routing or [])
+    if untidy and (tuned or plot or peer):
+        raise ArgumentError("untidy times f4gemm alone; leave out --tuned, --peer and --plot")
+    if untidy:
+        rows = [row for row in rows if routing or not row.skewed] or list(UNTIDY)
     if not rows and not host_time:
         rows = _rows(list(_DEFAULT_SETS), [], (None,) * 4, [])
     if not rows and (tuned or back_to_back or plot or peer):
@@ -108,7 +114,7 @@ def command(
         "host_time": host_us,
     }
     # After each row, so that a run which is cut short still leaves its times.
-    for measured in _run(rows, method) if rows else [[]]:
+    for measured in (_run_untidy if untidy else _run)(rows, method) if rows else [[]]:
         results += measured
         document["summary"] = report.summary(results)
         document["results"] = [dataclasses.asdict(result) for result in results]
@@ -120,7 +126,7 @@ def command(
     else:
         output.say(f"{card}, torch {torch.__version__}, {document['method']}")
         if results:
-            report.print_results(results)
+            (report.print_slowdowns if untidy else report.print_results)(results)
         if host_us:
             report.print_host_times(host_us)
     if plot:
@@ -128,7 +134,7 @@ def command(
             file.write(report.plot(results, card, plot.suffix[1:].lower()))
     for result in results:
         for name in result.wrong:
-            place = f"{result.shape}, {result.precision}"
+            place = f"{result.group} {result.shape}, {result.precision}"
             output.note(f"error: {name} is off by {result.error[name]:.2e} at {place}")
     if any(result.wrong or result.failed for result in results):
         raise typer.Exit(1)
@@ -138,7 +144,7 @@ def _rows(
     sets: list[str], tokens: list[int], sizes: tuple[int | None, ...], routings: list[str]
 ) -> list[Row]:
     """`sizes` are the caller's N, K, experts and top-k."""
-    known = *SETS, "all", *LAYERS, "experts"
+    known = *SETS, "all", *LAYERS, "experts", "untidy"
     if unknown := [name for name in sets if name not in known]:
         raise ArgumentError(f"there is no set {unknown[0]!r}; pass one of {', '.join(known)}")
     given = tuple(size for size in sizes if size is not None)
@@ -234,3 +240,23 @@ def _run(rows: list[Row], method: "Method") -> Iterator[list[Result]]:
                 yield results
     except torch.OutOfMemoryError as error:
         raise LaunchError(f"the GPU ran out of memory near {doing}; lower --cold-mib") from error
+
+
+def _run_untidy(rows: list[Row], method: "Method") -> Iterator[list[Result]]:
+    import torch
+
+    from f4gemm.tools.bench import untidy
+
+    method = method._replace(precisions=method.precisions or PRECISIONS)
+    for number, row in enumerate(rows, 1):
+        output.note(f"[{number}/{len(rows)}] {row.shape}")
+        try:
+            results = untidy.results(row, method)
+        except torch.OutOfMemoryError as error:
+            raise LaunchError(
+                f"the GPU ran out of memory at {row.shape}; lower --cold-mib"
+            ) from error
+        torch.cuda.empty_cache()
+        for result in results:
+            output.note(f"  {result.group}, {result}")
+        yield results

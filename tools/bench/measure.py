@@ -31,6 +31,10 @@ class Method(NamedTuple):
     try_all: bool = False
     chained: bool = True
 
+    def capture(self, contender: Contender, work: Workload) -> timing.Captured:
+        call = timing.chained(contender.call, work.a) if self.chained else contender.call
+        return timing.capture(call, contender.copies, work.min_calls)
+
     def chosen(self, installed: Mapping[str, Peer]) -> dict[str, Peer]:
         return {
             name: peer
@@ -61,7 +65,7 @@ def plans(work: Workload, method: Method) -> list[Plan]:
     """All of ours that `measure` will launch."""
     found = []
     for precision in method.precisions:
-        chosen = _preview(work, precision)
+        chosen = preview(work, precision)
         found += [chosen.plan, *(_candidates(chosen) if method.try_all else ())]
     return found
 
@@ -70,39 +74,31 @@ def measure(
     group: str, work: Workload, rivals: Mapping[str, Rival], method: Method
 ) -> list[Result]:
     """A result for each precision. All share the peers' times."""
-
-    def capture(contender: Contender) -> timing.Captured:
-        call = timing.chained(contender.call, work.a) if method.chained else contender.call
-        return timing.capture(call, contender.copies, work.min_calls)
+    capture = partial(method.capture, work=work)
 
     def time_of(contender: Contender) -> float:
         return timing.replay_us([capture(contender)], 2)[0]
 
-    def error_of(contender: Contender, precision: Precision) -> float:
-        result = contender.call(turn := contender.copies - 1)
-        assert result is not None
-        return work.error(result, precision, turn)
-
     entries, choices, failed = [], {}, {}
     for precision in method.precisions:
-        chosen = _preview(work, precision)
+        chosen = preview(work, precision)
         one_plan = len(work.a) in chosen.plan.batch  # a long input runs in chunks
         best = _fastest_plan(chosen, work, time_of) if method.try_all and one_plan else None
         choices[precision] = chosen, best
-        contenders = {"f4gemm": _of_public_call(work, precision)}
+        contenders = {"f4gemm": of_public_call(work, precision)}
         if one_plan and chosen.plan.launches[0].starts_early:
             contenders["serial"] = _of_plan(_serial(chosen.plan), chosen, work)
         if best:
             contenders["tuned"] = _of_plan(best, chosen, work)
         for name, contender in contenders.items():
-            checked = error_of(contender, precision), work.tolerance(precision)
+            checked = error_of(contender, work, precision), work.tolerance(precision)
             entries.append(_Entry(name, [precision], capture(contender), *checked))
 
     for name, (peer, offered) in rivals.items():
         try:
             for contender in offered():
                 try:
-                    check = error_of(contender, "w4a16"), peer.tolerance, contender.setting
+                    check = error_of(contender, work, "w4a16"), peer.tolerance, contender.setting
                     entries.append(_Entry(name, peer.precisions, capture(contender), *check))
                 except Exception as error:
                     failed[f"{name} {contender.setting}".strip()] = _described(error)
@@ -135,11 +131,17 @@ def measure(
     return results
 
 
+def error_of(contender: Contender, work: Workload, precision: Precision) -> float:
+    result = contender.call(turn := contender.copies - 1)
+    assert result is not None
+    return work.error(result, precision, turn)
+
+
 def _described(error: Exception) -> str:
     return f"{type(error).__name__}: {error}".strip()
 
 
-def _preview(work: Workload, precision: Precision) -> Planned[Any]:
+def preview(work: Workload, precision: Precision) -> Planned[Any]:
     chosen = work.preview(precision)
     assert chosen is not None
     return chosen
@@ -151,7 +153,7 @@ def _by_name(
     return {e.name: pick([v for other, v in values if other.name == e.name]) for e, _ in values}
 
 
-def _of_public_call(work: Workload, precision: Precision) -> Contender:
+def of_public_call(work: Workload, precision: Precision) -> Contender:
     calls = [work.public_call(precision, turn) for turn in range(work.turns)]
     return Contender(lambda turn: calls[turn](), work.turns)
 

@@ -11,7 +11,7 @@ from f4gemm.quant.constants import Precision
 from f4gemm.tools import output
 from f4gemm.tools.bench.shapes import Shape
 
-_NOT_PEERS = ("f4gemm", "serial", "tuned", "floor")
+_NOT_PEERS = ("f4gemm", "serial", "tuned", "floor", "gaussian")
 
 
 @dataclass(frozen=True)
@@ -48,7 +48,7 @@ class Result:
 
 
 def _ratio(times: Mapping[str, float], name: str) -> float:
-    return times.get(name, math.nan) / times["f4gemm"]
+    return times.get(name, math.nan) / times.get("f4gemm", math.nan)
 
 
 # Above 1, f4gemm is ahead. NaN if a contender is missing.
@@ -58,6 +58,7 @@ _RATIOS: dict[str, Callable[[Result], float]] = {
     "vs_bf16": lambda r: _ratio(r.us, "bf16"),
     "vs_tuned": lambda r: _ratio(r.us, "tuned"),
     "vs_floor": lambda r: _ratio(r.us, "floor"),
+    "vs_gaussian": lambda r: _ratio(r.us, "gaussian"),
     "host_vs_bf16": lambda r: _ratio(r.host_us, "bf16"),
 }
 
@@ -102,6 +103,21 @@ def _print_rows(results: Sequence[Result]) -> None:
             for r in results
         ),
     )
+
+
+def print_slowdowns(results: Sequence[Result]) -> None:
+    """For `bench untidy`: a table for each precision, with a column for each shape."""
+    for precision in dict.fromkeys(result.precision for result in results):
+        cases = _by_group([result for result in results if result.precision == precision])
+        gaussian, *untidy = cases.values()
+        output.say(f"\n{precision}: µs on Gaussian data, and each input's time over that")
+        output.print_table(
+            ("input", *(",".join(map(str, result.shape)) for result in gaussian)),
+            [
+                ("gaussian, µs", *(result.us["f4gemm"] for result in gaussian)),
+                *((row[0].group, *(1 / _ratio(r.us, "gaussian") for r in row)) for row in untidy),
+            ],
+        )
 
 
 def print_host_times(times: Mapping[Precision, Mapping[str, Mapping[str, float]]]) -> None:

@@ -13,6 +13,7 @@ from f4gemm.tools.bench.measure import Method, Rival, plans
 from f4gemm.tools.bench.shapes import Row
 from f4gemm.tools.bench.workloads import Experts, Gemm, Workload
 from f4gemm.tools.expert_operands import cold_copies, random_layer
+from f4gemm.tools.operands import random_inputs
 
 
 class Ready(NamedTuple):
@@ -25,7 +26,8 @@ def gemms(rows: Sequence[Row], method: Method) -> Iterator[Ready]:
     chosen = method.chosen(peers.installed_peers())
 
     def ready(row: Row, cold_bytes: int) -> Ready:
-        work = Gemm(row.shape, method.device, cold_bytes)
+        m, n, k = row.shape
+        work = Gemm(random_inputs(m, n, k, method.device), cold_bytes)
         a, _, codes, scales = work.inputs
         rivals = {
             name: Rival(peer, partial(peer.prepare, a, codes, scales, cold_bytes))

@@ -42,6 +42,11 @@ LAYERS = {  # shapes without their M
     "qwen3-30b-a3b": (768, 2048, 128, 8),
     "deepseek-r1-tp8": (256, 7168, 256, 8),
 }
+UNTIDY = tuple(
+    Row("untidy", (m, *sizes))
+    for sizes in ((4096, 4096), LAYERS["qwen3-30b-a3b"])
+    for m in (16, 1024)
+)
 TOKENS = (1, 16, 128, 2048)
 ROUTINGS = ("uniform", "skewed")
 PEERS = ("bf16", "humming_a16", "humming_a8", "triton_kernels")

@@ -17,7 +17,7 @@ from f4gemm.tools import timing
 from f4gemm.tools.bench import host
 from f4gemm.tools.bench.shapes import Shape
 from f4gemm.tools.expert_operands import LAYER_TOLERANCE, Layer, Rotation
-from f4gemm.tools.operands import random_inputs, relative_error
+from f4gemm.tools.operands import Inputs, relative_error
 
 _LONG_CALL_FLOPS = 1e11  # calls this large fill a graph with fewer of them
 _LONG_CALL_BYTES = 1 << 27
@@ -61,9 +61,9 @@ class Workload(ABC):
 
 
 class Gemm(Workload):
-    def __init__(self, shape: Shape, device: torch.device, cold_bytes: int) -> None:
-        m, n, k = self.shape = shape
-        self.inputs = random_inputs(m, n, k, device)
+    def __init__(self, inputs: Inputs, cold_bytes: int) -> None:
+        (m, k), n = inputs.a.shape, len(inputs.b)
+        self.shape, self.inputs = (m, n, k), inputs
         self._weights = timing.cold_weights(self.inputs, cold_bytes)
         self._exact = cache(self.inputs.product)
         self.a, self.turns = self.inputs.a, len(self._weights)
@@ -80,7 +80,7 @@ class Gemm(Workload):
 
     def error(self, result: Tensor, precision: Precision, turn: int) -> float:
         exact = self._exact(precision)
-        return relative_error(result[:, : exact.shape[1]], exact)
+        return _error_by_row(result[:, : exact.shape[1]], exact)
 
     def tolerance(self, precision: Precision) -> float:
         """Rounding the output to bf16 alone costs 1.7e-3."""
@@ -116,7 +116,7 @@ class Experts(Rotation, Workload):
             return math.nan
         if (precision, turn) not in self._exact:
             self._exact[precision, turn] = self.exact(precision, turn, self._sample)
-        return relative_error(result[self._sample], self._exact[precision, turn])
+        return _error_by_row(result[self._sample], self._exact[precision, turn])
 
     def tolerance(self, precision: Precision) -> float:
         return LAYER_TOLERANCE[precision]
@@ -125,3 +125,9 @@ class Experts(Rotation, Workload):
         codes = self.bytes_read // 17 * 16
         pool = self.a.new_empty((self.turns, self.bytes_read), dtype=torch.uint8)
         return [(row[:codes], row[codes:]) for row in pool]
+
+
+def _error_by_row(result: Tensor, exact: Tensor) -> float:
+    """Each row counts alike, so that one of huge values cannot hide the others."""
+    norms = exact.norm(dim=1, keepdim=True).clamp(min=torch.finfo(torch.float32).tiny)
+    return relative_error(result / norms, exact / norms)
