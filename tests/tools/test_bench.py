@@ -18,7 +18,7 @@ import torch
 from f4gemm import dequantize, use_backend
 from f4gemm.quant import reference
 from f4gemm.tools import timing
-from f4gemm.tools.bench import command, host, untidy
+from f4gemm.tools.bench import command, host, rows, untidy
 from f4gemm.tools.operands import random_inputs
 
 from .cli import f4gemm
@@ -151,6 +151,14 @@ def test_untidy_cases_put_that_share_of_blocks_far_from_1(case, weight_blocks, a
     assert inputs.product("w4a16").float().isfinite().all()
 
 
+def test_an_expert_layer_is_checked_under_both_routings(writes, monkeypatch):
+    monkeypatch.setattr(rows, "_layer_peers", dict)  # they need a GPU or Triton's interpreter
+    ran = f4gemm("bench -m 3 -n 32 -k 64 --experts 4 --top-k 2 --json")
+    seen = {(r["group"], r["precision"]): r["error"]["f4gemm"] for r in ran.json["results"]}
+    assert set(seen) == set(itertools.product(("uniform 3", "skewed 3"), ("w4a16", "w4a8")))
+    assert ran.status == 0 and all(0 < error < 6e-3 for error in seen.values())
+
+
 def test_tuned_checks_and_times_a_candidate(writes):
     (result,) = f4gemm(f"bench {SHAPE} --tuned --json").json["results"]
     assert result["tuned_config"] and result["error"]["tuned"] < 2**-8
@@ -224,10 +232,14 @@ def test_the_decode_example_checks_and_compares_every_stack(writes, monkeypatch,
     arguments = f"{sizes} --peer humming --peer bf16 --precision w4a4 w4a16".split()
     with use_backend("reference"):
         main(arguments)
-        rows = {row.split()[1]: row.split()[2:] for row in capsys.readouterr().out.splitlines()[2:]}
-        assert list(rows) == ["read", "w4a4", "w4a16", "bf16", "humming_a16", "humming_a8"]
-        fastest = min(float(rows[name][0]) for name in ("bf16", "humming_a16"))
-        assert float(rows["w4a16"][2]) == pytest.approx(fastest / float(rows["w4a16"][0]), abs=0.02)
+        lines = {
+            row.split()[1]: row.split()[2:] for row in capsys.readouterr().out.splitlines()[2:]
+        }
+        assert list(lines) == ["read", "w4a4", "w4a16", "bf16", "humming_a16", "humming_a8"]
+        fastest = min(float(lines[name][0]) for name in ("bf16", "humming_a16"))
+        assert float(lines["w4a16"][2]) == pytest.approx(
+            fastest / float(lines["w4a16"][0]), abs=0.02
+        )
         monkeypatch.setattr(HummingLayer, "error", 0.03)
         with pytest.raises(SystemExit, match="humming_a16 is wrong at batch 3"):
             main(arguments)
