@@ -121,6 +121,10 @@ class _Quark:
         stored = _part(config, "export").get("weight_format", "real_quantized")
         if stored != "real_quantized":
             _other_format("export.weight_format", stored)
+        # r3 turns queries and keys alike, so attention in floats gives the same without it.
+        for algorithm in _parts(config, "algo_config"):
+            for setting in filter(algorithm.get, ("online_r1_rotation", "r4")):
+                _online_rotation(f"algo_config.{setting}", algorithm[setting])
         self.exclude = patterns.checked("exclude", config.get("exclude") or [])
         by_name = _part(config, "layer_quant_config")
         self._by_name = {
@@ -158,11 +162,11 @@ class _CompressedTensors:
     def __init__(self, config: Json) -> None:
         if config.get("format") not in (_COMPRESSED_FORMAT, "mixed-precision"):
             _other_format("format", config.get("format"))
-        if _part(config, "transform_config"):
-            raise ArgumentError(
-                "the checkpoint has a transform_config, and f4gemm does not rotate activations; "
-                "use one that was quantized without transforms"
-            )
+        transforms = _part(_part(config, "transform_config"), "config_groups")
+        for name in transforms:
+            for use in _parts(_part(transforms, name), "apply"):
+                if (location := use.get("location")) not in ("weight_input", "weight_output"):
+                    _online_rotation(f"transform_config.{name}.location", location)
         self.exclude = patterns.checked("ignore", config.get("ignore") or [])
         groups = _part(config, "config_groups")
         self._by_target = {
@@ -212,6 +216,18 @@ def _part(config: Json, key: str) -> Json:
     if not isinstance(part, Mapping):
         raise ArgumentError(f"{key} in config.json is {part!r:.80}; it must be an object")
     return part
+
+
+def _parts(config: Json, key: str) -> list[Json]:
+    parts = config.get(key) or []
+    return [_part({key: part}, key) for part in (parts if isinstance(parts, list) else [parts])]
+
+
+def _online_rotation(field: str, value: object) -> NoReturn:
+    raise ArgumentError(
+        f"the checkpoint's {field} is {value!r:.80}, and f4gemm does not rotate activations; "
+        "use one whose rotations are all folded into its weights"
+    )
 
 
 def _require(name: str, spec: object, expected: Json) -> Json:

@@ -271,7 +271,9 @@ def refused(path, message):
         (COMPRESSED, COMPRESSED_INPUT, FLOAT8 | {"type": "int"}, "num_bits is 8"),
         (QUARK, QUARK_INPUT, FP8 | {"dtype": "int8"}, "another format.*int8"),
         (COMPRESSED, "config_groups/group_0/targets", ["re:.*up_proj"], "none of config_groups"),
-        (COMPRESSED, "transform_config", {"config_groups": {}}, "does not rotate"),
+        (COMPRESSED, "transform_config", {"config_groups": {"u": {"apply": [{}]}}}, "not rotate"),
+        (QUARK, "algo_config", [{"online_r1_rotation": True}], "online_r1_rotation is True"),
+        (QUARK, "algo_config", ["rotation"], "algo_config in config.json is 'rotation'"),
     ],
 )
 def test_other_formats_are_named(tmp_path, config, path, value, message):
