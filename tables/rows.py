@@ -1,4 +1,4 @@
-"""A tuning table's row, and the stored format that holds it (docs/tuning.md)."""
+"""A tuning table's row, and the stored format that holds it (docs/reference.md)."""
 
 import math
 from collections.abc import Iterable, Mapping

@@ -23,7 +23,7 @@ def test_held_out_accuracy():
     assert score.rows == len(ROWS)
     assert score.first >= 0.72 * score.rows
     assert score.top_three >= 0.95 * score.safe_winner  # an unsafe winner must never be ranked
-    assert score.top_three >= 0.943 * score.rows  # docs/tuning.md gives what it reaches
+    assert score.top_three >= 0.943 * score.rows  # docs/code-objects.md gives what it reaches
     assert score.median_time_error <= 0.08
 
 

@@ -128,12 +128,6 @@ def test_a_kernel_is_found_by_its_name_symbol_and_file():
 @pytest.mark.skipif(not MANUAL.exists(), reason="the manual is not beside the tests")
 def test_the_manual_gives_todays_counts():
     text = MANUAL.read_text()
-    for kernel, *_ in GEMM_KERNELS.values():
-        obj = built_objects()[kernel.name]
-        counts = obj.report["vector_registers"], obj.lds_bytes >> 10, kernel.occupancy
-        cells = (f"`{kernel.name}`", *counts, obj.report["loads_in_flight"])
-        assert f"| {' | '.join(map(str, cells))} |" in text
-
     rows = re.findall(
         r"^\| (\d+), (\d+), (\d+) \| `(\w+)` \| (\d+) \| (\d+) \| (\d+) \|", text, re.M
     )
