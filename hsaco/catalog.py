@@ -89,7 +89,7 @@ def known() -> Mapping[str, AiterObject]:
 
 
 def installed() -> Mapping[str, AiterObject]:
-    """The known objects that the search finds unchanged: the only ones to choose unasked."""
+    """The known objects that the search finds unchanged: the only ones that are used by default."""
     return _installed(_search_key())
 
 
@@ -209,9 +209,11 @@ def _inspect_image(name: str, path: Path, image: bytes) -> AiterObject:
             f"{label} does not take the arguments and {THREADS} threads that aiter's f4gemm"
             " objects do; compare its `f4gemm dump` with that of 32x128"
         )
-    namesake = known().get(short)
-    family = namesake.family if namesake else unknown_family(b_shuffled=not short.startswith("no"))
-    assumed = f"the limits of the known {short}" if namesake else "the strictest limits"
+    same_tile = known().get(short)
+    family = (
+        same_tile.family if same_tile else unknown_family(b_shuffled=not short.startswith("no"))
+    )
+    assumed = f"the limits of the known {short}" if same_tile else "the strictest limits"
     warnings.warn(
         f"{label} is not an object that f4gemm knows. Its metadata fits, so it runs under"
         f" {assumed}; check it with `f4gemm launch`",

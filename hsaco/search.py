@@ -47,7 +47,7 @@ def object_files() -> dict[str, Path]:
         paths = [path for sub in _SUBFOLDERS for path in sorted(Path(root, sub).glob(_OBJECTS))]
         if not paths and origin in VARIABLES:
             warnings.warn(
-                f"{origin}={root!r} holds no {_OBJECTS} file for gfx950, so it is passed over",
+                f"{origin}={root!r} holds no {_OBJECTS} file for gfx950, so it is skipped",
                 F4gemmWarning,
                 stacklevel=2,
             )

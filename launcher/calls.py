@@ -33,7 +33,7 @@ Gemm = Callable[
 ]
 Quantize = Callable[[int, Size, Tensor], tuple[Tensor, Tensor]]
 
-# What describing a bad argument can raise. Validation then says what is wrong with it.
+# What building a cache key can raise for a bad argument. Validation then names the fault.
 NOT_A_KEY = (AttributeError, TypeError, ValueError, RuntimeError, LookupError, ZeroDivisionError)
 
 

@@ -20,7 +20,7 @@ class Options(NamedTuple):
     alpha: float = 1.0
     beta: float = 1.0
     batch_invariant: bool = False
-    zero_padded: bool = False  # the caller vouches that b_scale's padding is 0x00
+    zero_padded: bool = False  # the caller guarantees that b_scale's padding is 0x00
     # How errors refer to a, a_scale, b and b_scale.
     names: tuple[str, str, str, str] = ("a", "a_scale", "b", "b_scale")
     # New fields go last, since pickled layers hold them by position.

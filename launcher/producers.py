@@ -9,13 +9,14 @@ import torch
 from torch import Size, Tensor
 
 from f4gemm._errors import ArgumentError
+from f4gemm._traced import constant_when_traced
 from f4gemm.gpus import GPUS
 from f4gemm.launcher import rows, validate
 from f4gemm.launcher.backends import current_scope, driver_for
 from f4gemm.launcher.bind import bind
 from f4gemm.launcher.calls import NOT_A_KEY, allocator, spacing
 from f4gemm.launcher.drivers.protocol import Driver
-from f4gemm.launcher.tracing import constant_when_traced, warn_of_gradient
+from f4gemm.launcher.tracing import warn_of_gradient
 from f4gemm.launcher.validate import FLOATS, TORCH_DTYPES
 from f4gemm.plan.batches import batch_range, sharing_range
 from f4gemm.plan.problems import ALIGNMENT, MAX_K, MAX_M, InputLayout, Operand

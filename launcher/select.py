@@ -114,7 +114,7 @@ def _from_tables(problem: Problem, device: Device, tables: Tables) -> Selection 
                 measured = (origin, row.origin) == ("table", "measured")
                 return Selection(row.config, origin, reason, measured)
             continue
-        # A sound row may still not suit this call, with its bias, say. That needs no warning.
+        # A valid row may still not suit this call, with its bias, say. That needs no warning.
         if fault := unsuitable(problem_of(row.shape), row.config, device):
             warn_once(f"{row.where}: the row for {row.config.kernel!r} is skipped: {fault}")
     return None
@@ -139,7 +139,8 @@ def _forced(problem: Problem, device: Device, kernel: str, splits: int | None) -
     config = Config(name, splits)
     if cause := gpu.unsupported(problem, config, device):
         raise ArgumentError(
-            f"kernel {name!r} cannot run {_shape(problem)}: {cause}; name another or none"
+            f"kernel {name!r} cannot run {_shape(problem)}: {cause}; name another kernel, or "
+            "leave the choice to f4gemm"
         )
     return config
 
@@ -151,7 +152,7 @@ def _with_splits(problem: Problem, device: Device, splits: int) -> Config:
         if not (cause := gpu.unsupported(problem, config, device)):
             return config
     raise ArgumentError(
-        f"no kernel can split {_shape(problem)} {splits} ways ({cause}); ask for fewer or none"
+        f"no kernel can split {_shape(problem)} {splits} ways ({cause}); ask for fewer splits"
     )
 
 

@@ -38,7 +38,7 @@ def _checked(shape: Shape) -> Shape:
         raise ArgumentError(f"op is {op!r}; pass one of {', '.join(map(repr, get_args(Op)))}")
     check_precision(precision)
     if op == "gemm" and precision != "w4a4":
-        raise ArgumentError(f"op 'gemm' takes an A that is already MXFP4, so not {precision}")
+        raise ArgumentError(f"op 'gemm' takes A as MXFP4, so it cannot run at {precision}")
     most_n = MAX_N // 2 if op == "experts" else MAX_N  # gate and up are one weight
     m, n, k = _size("m", m, MAX_M), _size("n", n, most_n), _size("k", k, MAX_K)
     if k % BLOCK:

@@ -1,14 +1,10 @@
 """Whether torch is recording a call: for a graph, or for a gradient."""
 
-from typing import TypeVar
-
 from torch import is_grad_enabled
 from torch._C import _len_torch_dispatch_stack
 from torch.compiler import is_dynamo_compiling
 
 from f4gemm._once import warn_once
-
-_Function = TypeVar("_Function")
 
 
 def is_traced() -> bool:
@@ -17,12 +13,6 @@ def is_traced() -> bool:
     A raw launch is invisible to all of these, so the call must go through an operator.
     """
     return is_dynamo_compiling() or _len_torch_dispatch_stack() > 0
-
-
-def constant_when_traced(function: _Function) -> _Function:
-    """`torch.compiler.assume_constant_result`, without the seconds that importing Dynamo takes."""
-    vars(function)["_dynamo_marked_constant"] = True
-    return function
 
 
 def warn_of_gradient() -> None:

@@ -83,7 +83,7 @@ class Launch:
 
 
 class Buffer(NamedTuple):
-    """Memory that the caller brings."""
+    """Memory that the caller provides."""
 
     size: OfM  # from its first byte to its last
     writable: bool = False

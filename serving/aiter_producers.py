@@ -10,10 +10,10 @@ import torch
 from torch import Tensor
 from torch.nn.functional import gelu, pad
 
+from f4gemm._traced import constant_when_traced
 from f4gemm.gpus import GPUS
 from f4gemm.launcher import api
 from f4gemm.launcher.producers import arch_of
-from f4gemm.launcher.tracing import constant_when_traced
 from f4gemm.quant import format
 from f4gemm.quant.checks import FLOAT_DTYPES, PACKED_DTYPES, SCALE_DTYPES, check_tensor
 from f4gemm.quant.constants import BLOCK, shuffled_scale_shape

@@ -48,7 +48,7 @@ def load_checkpoint(
     source = _folder(path)
     if not source.is_dir():
         raise ArgumentError(
-            f"path is {str(path)!r}, which is no folder; pass the one that holds config.json "
+            f"path is {str(path)!r}, which is not a folder; pass the one that holds config.json "
             "(huggingface_hub.snapshot_download gives it for a model on the Hub)"
         )
     scheme = schemes.read(folder.read_json(source / folder.CONFIG))

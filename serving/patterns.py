@@ -25,7 +25,7 @@ def checked(name: str, patterns: object) -> list[str]:
                 re.compile(pattern[3:])
             except re.error as fault:
                 raise ArgumentError(
-                    f"{name} holds {pattern!r}, which is no regular expression: {fault}"
+                    f"{name} holds {pattern!r}, which is not a regular expression: {fault}"
                 ) from None
         result.append(pattern)
     return result

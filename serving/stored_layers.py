@@ -107,7 +107,7 @@ def find(model: nn.Module, name: str, stored: Mapping[str, Stored], scheme: Sche
     owners = {part.owner: None for each in sources for parts in each.values() for part in parts}
     if any(patterns.matches(next(iter(owners)), pattern) for pattern in scheme.exclude):
         raise ArgumentError(
-            f"{name} is packed, yet quantization_config excludes it; mend that list"
+            f"{name} is packed, yet quantization_config excludes it; correct that list"
         )
     declared, *others = {
         scheme.activations(name + (_expert_part(owner) if len(owners) > 1 else ""), owner)

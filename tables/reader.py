@@ -38,7 +38,7 @@ class Table(NamedTuple):
     rows: tuple[Row, ...] = ()  # in file order, duplicates and other GPUs' rows included
     skipped: tuple[SkippedRow, ...] = ()
     without_object: int = 0  # aiter's rows that name no code object, such as Composable Kernel's
-    foreign: bool = False  # it has values that writing it in our schema would lose
+    has_extra_values: bool = False  # it has values that writing it in our schema would lose
 
     def warn_of_skipped(self) -> None:
         places = defaultdict(list)
@@ -52,7 +52,7 @@ class Table(NamedTuple):
 def read_table(path: Path) -> Table:
     """Raises ArgumentError with the file, line and cause if the table is broken."""
     rows, skipped = [], []
-    without_object, foreign = 0, False
+    without_object, has_extra_values = 0, False
     columns, parse = None, None
     for record in read_records(path):
         if parse is None or record.columns is not columns:
@@ -66,10 +66,10 @@ def read_table(path: Path) -> Table:
             rows.append(row)
         else:
             without_object += 1
-        if not foreign and any(map(record.text, extra)):
+        if not has_extra_values and any(map(record.text, extra)):
             is_current = parse is not _aiter_row and record.integer("schema") == SCHEMA_VERSION
-            foreign = not is_current or any(map(record.text, _NOTE_KEYS))
-    return Table(path, tuple(rows), tuple(skipped), without_object, foreign)
+            has_extra_values = not is_current or any(map(record.text, _NOTE_KEYS))
+    return Table(path, tuple(rows), tuple(skipped), without_object, has_extra_values)
 
 
 def read_aiter_lines(path: Path) -> list[tuple[Key, dict[str, str]]]:

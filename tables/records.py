@@ -151,7 +151,7 @@ def read_records(path: Path) -> Iterator[Record]:
         for cells in reader:
             where, first, line = f"{name}:{line}", line, title_lines + reader.line_num + 1
             if line > first + 1 and any(cell.count(delimiter) >= width - 1 for cell in cells):
-                raise ArgumentError(f"{where}: an unclosed quote mark swallows the rows below")
+                raise ArgumentError(f"{where}: an unclosed quote mark hides the rows below it")
             if not "".join(cells).strip():
                 continue
             at_m = cells[columns["m"]].strip() if 0 <= columns.get("m", -1) < len(cells) else ""

@@ -111,7 +111,7 @@ class _Config:
             raise ArgumentError(f"{self.name}:{error.lineno}: not JSON: {error.msg}") from None
         except (RecursionError, ValueError):
             raise ArgumentError(
-                f"{self.name}: it is nested too deeply, or has a vast number"
+                f"{self.name}: it is nested too deeply, or has too large a number"
             ) from None
         if not isinstance(values, dict):
             raise ArgumentError(f"{self.name}: expected a model's config.json, a JSON object")

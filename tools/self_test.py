@@ -81,7 +81,7 @@ def _checks_at(
 
 
 def _quantizer(device: torch.device) -> str:
-    """Every bf16 value: among its neighbours, which covers ties, and then among strangers."""
+    """Every bf16 value: beside similar values, which covers ties, and then in random order."""
     bits = torch.arange(1 << 16, dtype=torch.int32)
     scattered = bits[torch.randperm(len(bits), generator=torch.Generator().manual_seed(0))]
     spread = bits.view(-1, BLOCK, BLOCK).transpose(1, 2).flatten()  # eight binades to a block

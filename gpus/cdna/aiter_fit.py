@@ -77,7 +77,7 @@ def fit(problem: GemmProblem, kernel: AiterObject, splits: int = 1) -> Fit:
 def workarounds(problem: GemmProblem, kernel: AiterObject, splits: int = 1) -> list[str]:
     """What making this kernel safe costs, beyond rewriting scales. The selector avoids these."""
     how = fit(problem, kernel, splits)
-    # Where aiter's large tiles win by far, one more rounding to bf16 is the lesser evil. It is
+    # Where aiter's large tiles win by far, one more rounding to bf16 is worth it. It is
     # also what adding the bias in torch would do. Whoever asks for fp32 wants every bit.
     prefill = problem.m > _PREFILL_M and not problem.batch_invariant
     tolerable = prefill and problem.out.format != "fp32"

@@ -31,7 +31,7 @@ class Runtime:
         self.wrap_stream = lru_cache(maxsize=256)(hip.hipStream_t.fromObj)
 
     def call(self, name: str, *args: object, doing: str) -> Any:
-        """The function's output, if it has one. Outputs are garbage after a failure."""
+        """The function's output, if it has one. Outputs are undefined after a failure."""
         try:
             error, *outputs = getattr(self.hip, name)(*args)
         except ValueError as unknown_code:

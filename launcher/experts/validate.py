@@ -45,7 +45,7 @@ class StackOptions(NamedTuple):
     precision: Precision = "w4a4"
     rounding: Rounding = "even"
     batch_invariant: bool = False
-    zero_padded: bool = True  # the caller vouches that the scales' padding is 0x00
+    zero_padded: bool = True  # the caller guarantees that the scales' padding is 0x00
     kernel: str | None = None
     # The whole layer's alone:
     gate_first: bool = False  # otherwise 16 rows of the gate alternate with 16 of the up projection

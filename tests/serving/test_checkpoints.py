@@ -266,7 +266,7 @@ def refused(path, message):
         (QUARK, "layer_quant_config", {"*1.down_proj": {"weight": {"dtype": "int4"}}}, "int4"),
         (QUARK, "global_quant_config", "mxfp4", "must be an object"),
         (QUARK, "exclude", ["*.down_proj"], "down_proj is packed, yet .* excludes it"),
-        (QUARK, "exclude", ["re:["], "no regular expression"),
+        (QUARK, "exclude", ["re:["], "not a regular expression"),
         (COMPRESSED, "format", "nvfp4-pack-quantized", "another format.*nvfp4"),
         (COMPRESSED, COMPRESSED_INPUT, FLOAT8 | {"type": "int"}, "num_bits is 8"),
         (QUARK, QUARK_INPUT, FP8 | {"dtype": "int8"}, "another format.*int8"),
@@ -320,7 +320,7 @@ def test_damaged_folders(tmp_path, file, content, message):
 
 
 def test_bad_arguments(tmp_path):
-    refused("amd/Llama-3.3-70B-Instruct-MXFP4-Preview", "no folder.*snapshot_download")
+    refused("amd/Llama-3.3-70B-Instruct-MXFP4-Preview", "not a folder.*snapshot_download")
     refused(Tiny(), "path is a Tiny")
     with pytest.raises(ArgumentError, match="device is 'gpu'"):
         load_checkpoint(write(tmp_path, QUARK), Tiny(), device="gpu")

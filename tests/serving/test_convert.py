@@ -135,8 +135,8 @@ def test_what_would_be_lost_is_reported():
         (id, {"precision": "a8"}, "'a8'; pass one of 'w4a4', 'w4a8', 'w4a16'"),
         (id, {"precision": None}, "precision is None"),
         (id, {"precision": {"gate": "w4a8", "1.down_proj": "bf16"}}, "precision is 'bf16'"),
-        (id, {"precision": {"re:(": "w4a8"}}, "precision holds 're:.', which is no regular"),
-        (id, {"exclude": ["re:("]}, "no regular expression"),
+        (id, {"precision": {"re:(": "w4a8"}}, "precision holds 're:.', which is not a regular"),
+        (id, {"exclude": ["re:("]}, "not a regular expression"),
         (id, {"exclude": [nn.Linear]}, "exclude holds <class"),
     ],
 )

@@ -60,7 +60,7 @@ def test_schema_1_still_ignores_further_columns(tmp_path):
     )
     table = read_table(tmp_path / "t.csv")
     assert [row.key[-3:] for row in table.rows] == [("w4a4", 0, 0)]
-    assert table.foreign and not table.skipped
+    assert table.has_extra_values and not table.skipped
 
 
 def test_a_later_schema_may_have_other_columns(tmp_path):
@@ -71,4 +71,4 @@ def test_a_later_schema_may_have_other_columns(tmp_path):
 def test_a_column_of_notes_changes_no_meaning(tmp_path):
     (tmp_path / "t.csv").write_text(LATER.replace("Block Size", "Notes"))
     table = read_table(tmp_path / "t.csv")
-    assert ([row.us for row in table.rows], table.foreign) == ([9.5, 1.125], True)
+    assert ([row.us for row in table.rows], table.has_extra_values) == ([9.5, 1.125], True)

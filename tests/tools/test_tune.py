@@ -243,9 +243,9 @@ def test_without_a_gpu_nothing_is_measured(tmp_path, monkeypatch):
     ("arguments", "message"),
     [
         ("", "no shape to tune"),
-        ("-m 1 -n 128", "no whole shape"),
+        ("-m 1 -n 128", "a shape needs -n and -k"),
         ("-m 1,x -n 128 -k 256", "-m is '1,x'"),
-        ("-m 1 -n 128 -k", "no whole shape"),
+        ("-m 1 -n 128 -k", "a shape needs -n and -k"),
         ("-i in.csv -m 4", "a CSV gives its own M"),
         ("-i in.csv --tp 2", "--tp needs --config"),
         ("-i in.csv -o in.csv", "never rewritten"),
@@ -253,7 +253,7 @@ def test_without_a_gpu_nothing_is_measured(tmp_path, monkeypatch):
         ("-i in.csv -o nowhere/t.csv", "folder does not exist"),
         ("-i in.csv --errRatio nan", "--errRatio is nan"),
         ("-i in.csv --modelled sm90 --iters 5", "times nothing"),
-        ("-i in.csv --op gemm --precision w4a8", "in.csv:2: op 'gemm' takes an A that is already"),
+        ("-i in.csv --op gemm --precision w4a8", "in.csv:2: op 'gemm' takes A as MXFP4"),
         ("-i ragged.csv", "ragged.csv:3: k is 100"),
     ],
 )

@@ -173,9 +173,11 @@ def _rows(
 
 def _check_sizes(n: int, k: int, experts: int = 0, top_k: int = 0) -> None:
     if n % 16 or k % 32 or n > MAX_N or k > MAX_K:
-        raise ArgumentError(f"N and K are {n, k}; pass N in 16s and K in 32s, up to {MAX_N, MAX_K}")
+        raise ArgumentError(
+            f"N and K are {n, k}; pass multiples of 16 and of 32, up to {MAX_N, MAX_K}"
+        )
     if experts and n % 32:
-        raise ArgumentError(f"-n is {n}; pass an intermediate size in 32s")
+        raise ArgumentError(f"-n is {n}; an intermediate size must be a multiple of 32")
     if top_k > experts:
         raise ArgumentError(f"--top-k is {top_k}, which is more than the {experts} experts")
 

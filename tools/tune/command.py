@@ -160,7 +160,7 @@ def _shapes(
     if tp and not config:
         raise ArgumentError("--tp needs --config")
     if bool(n) != bool(k):
-        raise ArgumentError("-n and -k give no whole shape; pass both, each with a number")
+        raise ArgumentError("a shape needs -n and -k; pass both, each with a number")
     if m and not (config or n):
         raise ArgumentError("-m needs --config, or -n and -k; a CSV gives its own M")
     if (experts or top_k) and not n:

@@ -24,7 +24,7 @@ def existing_table(path: Path) -> Table:
     if not path.exists() or (path.is_file() and path.stat().st_size == 0):
         return Table(path)
     table = read_table(path)
-    if table.foreign:
+    if table.has_extra_values:
         raise ArgumentError(
             f"{str(path)!r} holds aiter's schema or extra columns, which writing to it would lose;"
             " name a new file, and combine them with `f4gemm table merge`"

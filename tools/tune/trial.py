@@ -25,7 +25,7 @@ from f4gemm.tools.tune.messages import Outcome, Trial
 _TOLERANCE = 1e-2  # rtol and atol for each output
 _WRONG = 1e-2  # relative L2 error; rounding to bf16 gives 0.0017, and 28 bf16 partial sums 0.0067
 _COMPUTE_BOUND_M = 512  # from here the cache hardly matters, and calls are long
-_COMPUTE_BOUND_THRIFT = 5  # so this many times fewer copies and calls will do
+_COMPUTE_BOUND_DIVISOR = 5  # so this many times fewer copies and calls will do
 _CHUNK_VALUES = 1 << 27  # bounds temporaries
 _DETAIL_LENGTH = 1000
 _TINY = Shape("gemm", 16, 32, 256)
@@ -163,8 +163,8 @@ class Bench:
         case = self._case_of(shape)
         # Experts have few rows each, so they stay bound by memory.
         rows = shape.m * shape.top_k // shape.experts if shape.experts else shape.m
-        thrift = _COMPUTE_BOUND_THRIFT if rows >= _COMPUTE_BOUND_M else 1
-        call, turns, a = case.calls(config, effort.cold_bytes // thrift)
+        divisor = _COMPUTE_BOUND_DIVISOR if rows >= _COMPUTE_BOUND_M else 1
+        call, turns, a = case.calls(config, effort.cold_bytes // divisor)
         case.out.fill_(torch.nan)
         for _ in range(1 + effort.warmup):
             call(turns - 1)
@@ -172,7 +172,7 @@ class Bench:
         if outcome.status != "timed":
             return outcome
         self._timing = True
-        min_calls = ceil_div(effort.iters, thrift)
+        min_calls = ceil_div(effort.iters, divisor)
         us = self._gpu.time(chained(call, a), turns, min_calls, effort.replays)
         self._timing = False
         # Back to back, a kernel can show a race that it does not show alone.
