@@ -16,6 +16,7 @@ _ROUND_TRIP = 1.0  # to memory under load: the time that two steps of a workgrou
 _MEMORY_RATE = 4.8e6  # what the model of aiter's objects finds in AMD's measurements
 _CU_LOAD_RATE = 64 * 2400  # a CU's vector cache fills at 64 bytes a clock
 _BARRIER = 100 * _CLOCK  # with the first read of LDS after it
+_REQUEST = 64 * 4 * _CLOCK  # a step's loads and their addresses; only another wave can hide them
 # A wave's time for 16 rows by 128 of K. A vector instruction takes 4 clocks.
 _QUANTIZE = 0.1  # 60 instructions
 _SPLIT_FP16 = 160 * 4 * _CLOCK
@@ -62,7 +63,8 @@ def _work(spec: GemmSpec, m: int) -> float:
         vector = 0 if spec.a_scaled else down * _QUANTIZE
     matrix = down * across * spec.a_terms * spec.bits * _MFMA_PER_BIT
     barriers = STEP_BLOCKS // spec.step_blocks if spec.tiled else 0
-    return max(loaded / _CU_LOAD_RATE, vector, matrix) + barriers * _BARRIER
+    exposed = barriers * (_BARRIER + _REQUEST * (spec.occupancy == 1))
+    return max(loaded / _CU_LOAD_RATE, vector, matrix) + exposed
 
 
 def small_launch(bytes_moved: float) -> float:

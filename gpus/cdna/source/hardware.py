@@ -237,17 +237,22 @@ def _linear(scales):
 
 
 @gluon.constexpr_function
-def _swizzle(dtype, width):
-    """Spreads the same 16 bytes of 16 rows over the 64 banks."""
-    spread = (1, 1, 1) if dtype.is_uint8() else (4, 64 // width, width // 4)
-    return gl.SwizzledSharedLayout(*spread, [2, 1, 0])
+def _lds_layout(dtype, rows, width):
+    """Spreads the same 16 bytes of 16 rows over the 64 banks.
+
+    Of scales, those of every 16th row lie together, so that a lane reads all of its own at once.
+    """
+    if dtype.is_uint8():
+        row_bits = [[0, 1 << bit, 0] for bit in range(rows.bit_length() - 1)]
+        return gl.SharedLinearLayout([*row_bits[4:], *row_bits[:4], [0, 0, 1], [0, 0, 2]])
+    return gl.SwizzledSharedLayout(4, 64 // width, width // 4, [2, 1, 0])
 
 
 @gluon.jit
 def allocate(like):
     """LDS for the rows that all waves hold of `like[wave, row, k]`."""
     SHAPE: gl.constexpr = (1, like.shape[0] * like.shape[1], like.shape[2])
-    return gl.allocate_shared_memory(like.dtype, SHAPE, _swizzle(like.dtype, like.shape[2]))
+    return gl.allocate_shared_memory(like.dtype, SHAPE, _lds_layout(like.dtype, SHAPE[1], SHAPE[2]))
 
 
 @gluon.jit
