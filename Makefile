@@ -11,7 +11,7 @@ PREPARE := $(PYTHON) scripts/prepare_venv.py --torch '$(TORCH)'
 # Set-up compiles no bytecode, so without a cache each start would compile torch again.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: run test lint test-installs test-oldest test-hip7 test-vllm benchmarks host-time main-loops objects clean
+.PHONY: run test lint test-installs test-oldest test-hip7 test-quark test-vllm benchmarks host-time main-loops objects clean
 
 # The main job with no GPU: our quantizer, then aiter's 32x128 object, both on the emulator.
 run: .venv/run.stamp
@@ -42,6 +42,12 @@ test-hip7: .venv/dev.stamp
 # The plugin against the real vLLM, which is too large for every run.
 test-vllm: .venv/dev.stamp
 	sh tests/vllm_plugin/run.sh $(BIN)/python
+
+# AMD Quark reads what `f4gemm convert` writes. It has an environment of its own.
+test-quark:
+	$(PYTHON) -m venv build/quark
+	build/quark/bin/pip install --quiet '$(TORCH)' amd-quark==0.13 pytest --editable '.[transformers]'
+	build/quark/bin/pytest -m downloads tests/tools/test_convert_command.py
 
 # Budgets for work on the CPU, which a busy machine can miss.
 benchmarks: .venv/dev.stamp

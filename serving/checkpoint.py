@@ -136,9 +136,12 @@ def quark_config(model: nn.Module) -> dict[str, Any]:
             "rounding 'up' has no name in Quark's format, so only f4gemm can load this checkpoint;"
             " for other readers, convert the model with 'even' or 'floor'"
         )
+    return schemes.quark_config(activations, float_modules(model))
+
+
+def float_modules(model: nn.Module) -> list[str]:
     modules = model.named_modules(remove_duplicate=False)
-    exclude = [name for name, module in modules if name and holds_float_matrix(module)]
-    return schemes.quark_config(activations, exclude)
+    return [name for name, module in modules if name and _holds_float_matrix(module)]
 
 
 def quark_tensors(model: nn.Module) -> Iterator[tuple[str, Tensor]]:
@@ -159,7 +162,7 @@ def _converted_layers(model: nn.Module) -> dict[str, PackedLayer]:
     return layers
 
 
-def holds_float_matrix(module: nn.Module) -> bool:
+def _holds_float_matrix(module: nn.Module) -> bool:
     """A reader expects such a module packed unless it is excluded: routers and experts too."""
     if isinstance(module, nn.Embedding):
         return False

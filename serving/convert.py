@@ -79,12 +79,17 @@ def install(model: nn.Module, name: str, layer: PackedLayer) -> None:
             owner.use_nested_tensor = False
 
 
+def head_names(model: nn.Module) -> list[str]:
+    head = getattr(model, "get_output_embeddings", lambda: None)()
+    modules = model.named_modules(remove_duplicate=False)
+    return [name for name, module in modules if module is head or name.split(".")[-1] == "lm_head"]
+
+
 def chosen_layers(model: nn.Module, exclude: Iterable[str] | str | None) -> list[list[str]]:
     """The names of each layer to convert. A layer that is used in several places has several."""
     everything = list(model.named_modules(remove_duplicate=False))
     if exclude is None:
-        head = getattr(model, "get_output_embeddings", lambda: None)()
-        excluded = ["lm_head", *(name for name, module in everything if module is head)]
+        excluded = head_names(model)
     else:
         excluded = patterns.checked("exclude", exclude)
         for pattern in excluded:

@@ -88,21 +88,32 @@ def opened(paths: Iterable[Path]) -> Iterator[dict[str, Stored]]:
         yield tensors
 
 
+def check_vacant(folder: Path) -> None:
+    try:
+        for place in (folder.parent, folder):
+            warn_of_drafts(place, folder.name)
+        taken = os.path.exists(folder) and (not folder.is_dir() or any(folder.iterdir()))
+    except OSError as fault:
+        raise ArgumentError(f"cannot write {folder}: {fault}") from None
+    if taken:
+        raise ArgumentError(f"path is {str(folder)!r}, which exists; pass a new or empty folder")
+
+
 def write(
-    folder: Path, tensors: Iterable[tuple[str, Tensor]], documents: Mapping[str, Any]
+    folder: Path,
+    tensors: Iterable[tuple[str, Tensor]],
+    documents: Mapping[str, Any],
+    copies: Iterable[Path] = (),
 ) -> None:
-    """Write the tensors and JSON documents. Until all are written, `folder` is no checkpoint."""
+    """Write tensors, JSON and copies of files. Until all are there, `folder` is no checkpoint."""
+    check_vacant(folder)
     # An existing folder is filled and not replaced: it may be a mount point, or someone's cwd.
     existed = os.path.exists(folder)
     draft = (folder if existed else folder.parent) / f".{folder.name}.{uuid.uuid4().hex}.tmp"
     try:
-        for place in (folder.parent, folder):
-            warn_of_drafts(place, folder.name)
-        if existed and (not folder.is_dir() or any(folder.iterdir())):
-            raise ArgumentError(
-                f"path is {str(folder)!r}, which exists; pass a new or empty folder"
-            )
         draft.mkdir(parents=True)
+        for path in copies:
+            shutil.copyfile(path, draft / path.name)
         shards, size = _write_shards(draft, tensors)
         if len(shards) > 1:
             index = {

@@ -9,6 +9,7 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 
 from f4gemm._errors import ArgumentError, MissingDependencyError
@@ -16,6 +17,7 @@ from f4gemm.serving.experts import Experts
 from f4gemm.serving.folder import Stored
 from f4gemm.serving.linear import Linear
 
+OTHER_FORMATS = ".bin", ".pt", ".pth", ".gguf", ".onnx", ".h5", ".msgpack", ".ot", ".tflite"
 # The end of a packed tensor's name, and that of the float tensor which transformers' rules know.
 _PACKED_ENDINGS = {
     re.compile(r"(?<=\.experts\.)(\d+\.\w+\.\w+|\w+_(blocks|scales|bias))$"): "down_proj",
@@ -42,6 +44,44 @@ def model_class(config: Any) -> Any:
     return named if fits else transformers.AutoModelForCausalLM
 
 
+def taken_quantization(config: Any) -> dict[str, Any] | None:
+    """Removes it from `config`. Vision-language models may keep it with their language model."""
+    parts = config, config.get_text_config(decoder=True)
+    found = [vars(part).pop("quantization_config", None) for part in parts]
+    return next((dict(each) for each in found if each), None)
+
+
+def downloaded(name: str) -> Path:
+    """The folder of a model on the Hub, without its subfolders or its weights in other formats."""
+    imported("a model on the Hub")
+    from huggingface_hub import snapshot_download
+
+    try:
+        unwanted = ["*/*", *(f"*{ending}" for ending in OTHER_FORMATS)]
+        return Path(snapshot_download(name, ignore_patterns=unwanted))
+    except (OSError, ValueError) as fault:
+        raise ArgumentError(
+            f"{name!r} is no folder, and cannot be fetched from the Hub: {first_line(fault)}"
+        ) from fault
+
+
+def first_line(fault: Exception) -> str:
+    return str(fault).partition("\n")[0]
+
+
+def skeleton(folder: Path) -> Any:
+    """The folder's model, all on the meta device: it only tells what the tensors are."""
+    transformers = imported("reading config.json")
+    try:
+        config = transformers.AutoConfig.from_pretrained(folder, trust_remote_code=False)
+        kind = model_class(config)
+        with torch.device("meta"):
+            return getattr(kind, "from_config", kind)(config)
+    except (OSError, ValueError) as fault:
+        reason = first_line(fault)
+        raise ArgumentError(f"transformers cannot build a model from {folder}: {reason}") from fault
+
+
 def empty_model(folder: Path) -> nn.Module:
     """The folder's language model with its parameters on the meta device and its buffers real.
 
@@ -59,13 +99,12 @@ def empty_model(folder: Path) -> nn.Module:
     hook = nn.modules.module.register_module_parameter_registration_hook(to_meta)
     try:
         config = transformers.AutoConfig.from_pretrained(folder, trust_remote_code=False)
-        for part in (config, config.get_text_config()):
-            vars(part).pop("quantization_config", None)
+        taken_quantization(config)
         model = transformers.AutoModelForCausalLM.from_config(config, trust_remote_code=False)
         if (folder / "generation_config.json").exists():
             model.generation_config = transformers.GenerationConfig.from_pretrained(folder)
     except (OSError, ValueError) as fault:
-        reason = str(fault).partition("\n")[0]
+        reason = first_line(fault)
         raise ArgumentError(
             f"transformers cannot build a language model from {folder} ({reason}); "
             "build it yourself and pass it as `model`"

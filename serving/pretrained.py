@@ -57,7 +57,7 @@ def from_pretrained(
 
     source = str(Path(name_or_path).expanduser())
     config, options = _config(source, transformers_options)
-    declared = _taken_quantization(config)
+    declared = hugging_face.taken_quantization(config)
     if declared is None:
         excluded = None if exclude is None else patterns.checked("exclude", exclude)
         options["quantization_config"] = LoadingConfig(precision=precision, exclude=excluded)
@@ -93,16 +93,9 @@ def _config(source: str, options: dict[str, Any]) -> tuple[Any, dict[str, Any]]:
     try:
         config, rest = AutoConfig.from_pretrained(given, return_unused_kwargs=True, **options)
     except (OSError, ValueError) as fault:
-        reason = str(fault).partition("\n")[0]
+        reason = hugging_face.first_line(fault)
         raise ArgumentError(f"transformers finds no model in {given!r}: {reason}") from fault
     return config, rest | download | dtype
-
-
-def _taken_quantization(config: Any) -> dict[str, Any] | None:
-    """Removes it from `config`. Vision-language models may keep it with their language model."""
-    parts = config, config.get_text_config(decoder=True)
-    found = [vars(part).pop("quantization_config", None) for part in parts]
-    return next((dict(each) for each in found if each), None)
 
 
 def _check_loaded(report: Mapping[str, Any]) -> None:

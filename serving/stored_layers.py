@@ -26,8 +26,9 @@ _FUSED = ("gate_up_proj",), ("down_proj",)
 _SPLIT = ("gate_proj", "up_proj"), ("down_proj",)
 _NUMBERED = ("w1", "w3"), ("w2",)
 _ENDINGS = "", "_scale", "_bias"  # of the keys in the state dict of Experts
-_BIAS_DTYPES = "BF16", "F16", "F32"
+FLOAT_NAMES = "BF16", "F16", "F32"  # in safetensors
 
+Naming = tuple[tuple[str, ...], tuple[str, ...]]
 Sources = dict[str, list[Stored]]  # for each key of a state dict, the tensors that join to form it
 
 
@@ -127,11 +128,22 @@ def quark_tensors(name: str, layer: PackedLayer) -> Iterator[tuple[str, Tensor]]
     if not isinstance(layer, Experts):
         yield from ((f"{name}.{key}", t.to("cpu", copy=True)) for key, t in state.items())
         return
-    for projection, parts in zip(PROJECTIONS, _FUSED if layer.interleaved else _SPLIT, strict=True):
+    for projection, parts in zip(PROJECTIONS, stacked_naming(layer), strict=True):
         for ending, key in zip(_ENDINGS, ("weight", "weight_scale", "bias"), strict=True):
             for expert, whole in enumerate(state.get(projection + ending, ())):
                 for part, rows in zip(parts, whole.chunk(len(parts)), strict=True):
                     yield f"{name}.{expert}.{part}.{key}", rows.to("cpu", copy=True)
+
+
+def expert_naming(name: str, stored: Mapping[str, Stored], key: str = "weight") -> Naming:
+    """That of a checkpoint which stores these experts one by one."""
+    named = (each for each in (_FUSED, _NUMBERED) if f"{name}.0.{each[0][0]}.{key}" in stored)
+    return next(named, _SPLIT)
+
+
+def stacked_naming(layer: Experts) -> Naming:
+    """The one that Quark gives the experts of a stack."""
+    return _FUSED if layer.interleaved else _SPLIT
 
 
 def _expert_part(name: str) -> str:
@@ -158,17 +170,14 @@ def _matrix(
         "weight_scale": {"U8": (n, blocks), "F8_E8M0": (n, blocks)},
     }
     if bias:
-        forms["bias"] = dict.fromkeys(_BIAS_DTYPES, (n,))
+        forms["bias"] = dict.fromkeys(FLOAT_NAMES, (n,))
     return [folder.checked(stored, f"{name}.{key}", shapes) for key, shapes in forms.items()]
 
 
 def _one_by_one(
     layer: Experts, name: str, stored: Mapping[str, Stored], scheme: Scheme
 ) -> list[Sources]:
-    named = (
-        each for each in (_FUSED, _NUMBERED) if f"{name}.0.{each[0][0]}.weight_scale" in stored
-    )
-    naming = next(named, _SPLIT)
+    naming = expert_naming(name, stored, "weight_scale")
     sources: list[Sources] = [{} for _ in range(layer.num_experts)]
     for projection, parts in zip(PROJECTIONS, naming, strict=True):
         _, n, k = layer._shape(projection)
@@ -190,7 +199,7 @@ def _stacked(layer: Experts, name: str, stored: Mapping[str, Stored], _: Scheme)
             "scales": {"U8": scales},
         }
         if layer._bias(projection) is not None:
-            forms["bias"] = dict.fromkeys(_BIAS_DTYPES, (experts, n))
+            forms["bias"] = dict.fromkeys(FLOAT_NAMES, (experts, n))
         for ending, (key, shapes) in zip(_ENDINGS, forms.items(), strict=False):
             stack = folder.checked(stored, f"{name}.{projection}_proj_{key}", shapes)
             stacks[projection + ending] = stack

@@ -24,6 +24,7 @@ COMMANDS = {
     "bench": "Time f4gemm on this GPU, beside bf16 and other peers.",
     "tune": "Time the kernels for your shapes on this GPU, and write a tuning table.",
     "table": "Show, check, merge, compare or export tuning tables.",
+    "convert": "Turn a float checkpoint into an MXFP4 one.",
     "doctor": "Report what is installed, and test the kernels on this machine.",
 }
 

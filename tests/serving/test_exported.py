@@ -7,8 +7,9 @@ import torch
 from safetensors.torch import load_file
 
 from f4gemm import ArgumentError, from_pretrained, load_checkpoint
+from support.models import precisions
 
-from .test_from_pretrained import precisions
+pytest.importorskip("transformers", "5.27")
 
 EXPORTED = Path(__file__).with_name("exported")
 REFUSED = {

@@ -14,7 +14,7 @@ from torch import nn
 
 import f4gemm
 from f4gemm import ArgumentError, Experts, Linear, from_pretrained, quantize_model
-from f4gemm.serving.layer import PackedLayer
+from support.models import assert_same, build, precisions
 from support.serving import TOKENS, fake_quantized
 
 from .test_checkpoints import COMPRESSED, QUARK, changed
@@ -23,7 +23,6 @@ from .test_expert_models import (
     FIRST,
     LAYOUTS,
     assert_near,
-    build,
     experts_of,
     peak_bytes,
     write,
@@ -32,15 +31,6 @@ from .test_hugging_face import EXAMPLES
 
 transformers = pytest.importorskip("transformers", "5.27")
 pytest.importorskip("accelerate")
-
-
-def precisions(model):
-    return {n: m.precision for n, m in model.named_modules() if isinstance(m, PackedLayer)}
-
-
-def assert_same(model, other):
-    assert precisions(model) == precisions(other)
-    assert torch.equal(model(TOKENS).logits, other(TOKENS).logits)
 
 
 @pytest.fixture
