@@ -4,9 +4,9 @@ The kernels of each Plan run once on a probe. Those that fail go into quarantine
 next choices are checked in turn, until every Plan that it chooses has passed.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
 from statistics import mode
-from typing import Any
+from typing import Any, NamedTuple
 from weakref import WeakKeyDictionary
 
 import torch
@@ -17,14 +17,20 @@ from f4gemm.gpus import GPUS
 from f4gemm.launcher import quarantine
 from f4gemm.launcher.backends import forget_calls
 from f4gemm.launcher.drivers.protocol import Driver
-from f4gemm.launcher.probes import probe_for
+from f4gemm.launcher.probes import probe_for, reach
 from f4gemm.launcher.quarantine import Symbols
 from f4gemm.launcher.select import Planned
 
 Plans = list[Planned[Any]]
 Faults = dict[Symbols, str | None]  # for each Plan's kernels: what went wrong, or None
 
-_faults: WeakKeyDictionary[Driver, Faults] = WeakKeyDictionary()
+
+class _Findings(NamedTuple):
+    faults: Faults
+    probed: set[Hashable]
+
+
+_findings: WeakKeyDictionary[Driver, _Findings] = WeakKeyDictionary()
 
 
 def is_checked(arch: str) -> bool:
@@ -36,10 +42,11 @@ def checked_plans(driver: Driver, choose: Callable[[], Plans]) -> Plans:
     device, plans = driver.device, choose()
     if not is_checked(device.arch) or _is_capturing(driver):
         return plans
-    faults, known = _faults.setdefault(driver, {}), quarantine.blamed.setdefault(device, set())
+    findings = _findings.setdefault(driver, _Findings({}, set()))
+    known = quarantine.blamed.setdefault(device, set())
     while True:
-        _check_new(plans, driver, faults)
-        blame = _blame(faults)
+        _check_new(plans, driver, findings)
+        blame = _blame(findings.faults)
         if quarantine.blamed[device] == known | blame.keys():
             break
         quarantine.blamed[device] = known | blame.keys()
@@ -54,17 +61,22 @@ def checked_plans(driver: Driver, choose: Callable[[], Plans]) -> Plans:
     return plans
 
 
-def _check_new(plans: Plans, driver: Driver, faults: Faults) -> None:
-    """Of the problems that share their kernels, the largest gives the probe."""
-    by_size = sorted(plans, key=lambda it: (it.problem.m, it.plan.config.splits, it.problem.k))
-    largest = {quarantine.symbols(each.plan): each for each in by_size}
-    for symbols, (problem, _, _, plan) in largest.items():
-        if symbols not in faults:
+def _check_new(plans: Plans, driver: Driver, findings: _Findings) -> None:
+    """Of the problems that one probe can stand for, the largest gives it."""
+    faults, probed = findings
+    for problem, _, _, plan in sorted(plans, key=_size, reverse=True):
+        symbols = quarantine.symbols(plan)
+        if (case := (symbols, reach(problem))) not in probed:
             try:
                 probe_for(problem, plan.config).check(driver)
-                faults[symbols] = None
+                faults.setdefault(symbols, None)
             except LaunchError as error:
                 faults[symbols] = str(error)
+            probed.add(case)
+
+
+def _size(planned: Planned[Any]) -> tuple[int, ...]:
+    return planned.problem.top_k, planned.problem.m, planned.plan.config.splits
 
 
 def _blame(faults: Faults) -> dict[Symbols, str]:

@@ -1,7 +1,7 @@
 """A config's kernels on a small known input, beside the reference backend's result.
 
-A probe keeps what decides which objects a problem launches: its formats, its options, and the
-remainders of its sizes. It cuts the sizes to a few tiles and a few trips of the main loop.
+A probe keeps what decides which objects a problem launches: its formats, its options, and
+whether its sizes are ragged. It cuts them to a few tiles and a few steps of the main loop.
 """
 
 import math
@@ -24,21 +24,26 @@ from f4gemm.plan.experts import ExpertsProblem, Stack
 from f4gemm.plan.launches import Plan
 from f4gemm.plan.problems import GemmProblem, Operand
 from f4gemm.quant import layouts
-from f4gemm.quant.constants import BLOCK, WEIGHT_TILE_ROWS, round_up
+from f4gemm.quant.constants import BLOCK, WEIGHT_TILE_ROWS, ceil_div, round_up
 
 LayerProblem = GemmProblem | ExpertsProblem  # float A, shuffled weights, at most one row of bias
 
 _FEWEST_ROWS, _MOST_ROWS = 17, 131
 _COLUMNS = 256
 _MOST_SPLITS = 8
-_SLICE_DEPTH = 1024  # a slice of K must be longer than this to enter every main loop
-_PERIOD = 256  # a size keeps its remainder by this
-_EXPERTS = 3
+_SLICE_DEPTH, _PERIOD = 1536, 256
+_EXPERTS = 2
 _INTEGERS = {"i32": torch.int32, "i64": torch.int64}
-# A value may be off by this share of its own size plus its row's. Rounding to bf16 explains half.
-_TOLERANCE = 2.0**-6
+
+
+class _Tolerance(NamedTuple):
+    each: float  # of a value's own size plus its row's
+    whole: float  # relative L2 error
+
+
+_GEMM = _Tolerance(2.0**-6, 2.0**-6)  # two steps of bf16
 # An expert's intermediate values are quantized, so a last bit can move one by a whole step.
-_LAYER_TOLERANCE = 2.0**-2
+_LAYER = _Tolerance(2.0**-2, 2.0**-4)
 
 
 class Probe(NamedTuple):
@@ -64,22 +69,28 @@ class Probe(NamedTuple):
         expected = self.expected.double()
         error = (self.run(driver) - expected).abs()
         typical = expected.square().mean(dim=1, keepdim=True).sqrt()
-        share = _LAYER_TOLERANCE if isinstance(self.problem, ExpertsProblem) else _TOLERANCE
-        wrong = int((~(error <= share * (expected.abs() + typical))).sum())
+        each, whole = _LAYER if isinstance(self.problem, ExpertsProblem) else _GEMM
+        wrong = int((~(error <= each * (expected.abs() + typical))).sum())
         relative = float(error.norm() / expected.norm())
         summary = f"relative L2 error {relative:.2e}"
-        if wrong or relative > _TOLERANCE:
+        if wrong or relative > whole:
             raise LaunchError(summary + f"; {wrong:,} values are wrong" * bool(wrong))
         return summary
 
 
 def probe_for(problem: LayerProblem, config: Config) -> Probe:
-    m, draw = min(max(problem.m, _FEWEST_ROWS), _MOST_ROWS), _Draw()
+    draw = _Draw()
     with torch.device("cpu"), use_backend("reference"):
         if isinstance(problem, GemmProblem):
             fewer = config._replace(splits=min(config.splits, _MOST_SPLITS))
-            return _dense(problem, fewer, m, draw)
-        return _layer(problem, config, m, draw)
+            return _dense(problem, fewer, draw)
+        return _layer(problem, config, draw)
+
+
+def reach(problem: LayerProblem) -> tuple[int, ...]:
+    """A probe stands for any problem with its kernels and its reach. Short sums skip some code."""
+    sums = (problem.k,) if isinstance(problem, GemmProblem) else (problem.k, problem.n)
+    return tuple(map(_depth, sums))
 
 
 class _Draw:
@@ -106,16 +117,18 @@ class _Draw:
         return *self.weight(_EXPERTS, n, k), like.bias and self.floats(like.bias, _EXPERTS, n)
 
 
-def _cut(size: int, enough: int) -> int:
-    return min(size, enough + size % _PERIOD)
+def _rows(count: int) -> int:
+    return min(max(count, _FEWEST_ROWS), _MOST_ROWS)
 
 
-def _depth(slices: int) -> int:
-    return slices * _SLICE_DEPTH + _PERIOD
+def _depth(size: int, slices: int = 1) -> int:
+    """Enough for the first slice of K to enter the main loop, and both steps that drain it."""
+    return min(size, slices * _SLICE_DEPTH + _PERIOD - BLOCK * bool(size % _PERIOD))
 
 
-def _dense(problem: GemmProblem, config: Config, m: int, draw: _Draw) -> Probe:
-    n, k = _cut(problem.n, _COLUMNS), _cut(problem.k, _depth(max(config.splits, 2)))
+def _dense(problem: GemmProblem, config: Config, draw: _Draw) -> Probe:
+    m = _rows(problem.m)
+    n, k = min(problem.n, _COLUMNS + problem.n % _PERIOD), _depth(problem.k, config.splits)
     a, weight, bias = draw.floats(problem.a, m, k), draw.weight(n, k), problem.epilogue.bias
     tensors = validate.Tensors(a, None, *weight, bias and draw.floats(bias, n), None)
     options = Options(
@@ -129,12 +142,15 @@ def _dense(problem: GemmProblem, config: Config, m: int, draw: _Draw) -> Probe:
     return Probe(small, config, _present(tensors), calls.gemm(*tensors, options))
 
 
-def _layer(problem: ExpertsProblem, config: Config, m: int, draw: _Draw) -> Probe:
-    n, k = _cut(problem.n, _depth(1)), _cut(problem.k, _depth(1))
-    top_k, id_dtype = min(problem.top_k, 2), _INTEGERS[problem.topk_ids.format]
+def _layer(problem: ExpertsProblem, config: Config, draw: _Draw) -> Probe:
+    n, k = _depth(problem.n), _depth(problem.k)
+    top_k, id_dtype = problem.top_k, _INTEGERS[problem.topk_ids.format]
+    m = ceil_div(_EXPERTS * _rows(problem.m * top_k), top_k)
+    # Some slots are skipped, and most go to one expert, so that it fills a tile.
+    ids = draw.integers(-1, 6, m, top_k, dtype=id_dtype).clamp(max=_EXPERTS - 1)
     tensors = stacks.ExpertsTensors(
         draw.floats(problem.x, m, k),
-        draw.integers(-1, _EXPERTS, m, top_k, dtype=id_dtype),
+        ids,
         draw.floats(problem.topk_weights, m, top_k).sigmoid(),
         problem.expert_map and torch.arange(_EXPERTS, dtype=torch.int32).roll(1),
         *draw.stack(problem.gate_up, 2 * n, k),

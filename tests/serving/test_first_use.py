@@ -7,16 +7,18 @@ import pytest
 import torch
 
 import f4gemm
-from f4gemm import F4gemmWarning, Linear
-from f4gemm.gpus import GPUS
+from f4gemm import F4gemmWarning, LaunchError, Linear
+from f4gemm.gpus import GFX950, GPUS
 from f4gemm.hsaco.manifest import built_objects
 from f4gemm.launcher import first_use, quarantine
 from f4gemm.launcher.probes import probe_for
 from f4gemm.launcher.select import plan_call
+from f4gemm.plan.config import Config
 from f4gemm.plan.problems import Epilogue, GemmProblem, Operand
 from f4gemm.quant.format import quantize
 from support import damage
 from support.aiter_files import need_aiter
+from support.experts import Layer, random_routing
 from support.serving import assert_rounded, expected, float_linear, randn
 
 N, K = 96, 640
@@ -25,11 +27,11 @@ AMD = [gpu for gpu in GPUS.values() if gpu.emulated]
 
 @pytest.fixture
 def corrupt(hip, monkeypatch):
-    """Takes an object's last instruction with this start out of it."""
+    """Takes an object's `nth` instruction with this start out of it."""
 
-    def corrupt(symbol, start="v_mfma"):
+    def corrupt(symbol, start="v_mfma", nth=-1):
         (image,) = (obj.image() for obj in built_objects().values() if obj.symbol == symbol)
-        damaged = damage.without(image, damage.instructions(image, start)[-1])
+        damaged = damage.without(image, damage.instructions(image, start)[nth])
         damage.run_instead(monkeypatch, image, damaged)
 
     return corrupt
@@ -81,6 +83,28 @@ def test_a_wrong_kernel_is_named_and_replaced(hip, corrupt, precision):
     assert_rounded(result, exact)
 
 
+@pytest.mark.parametrize("kernel", ["fused_16x32", "tiled_64x128_a8"])
+def test_a_probe_misses_no_mfma(emulated, monkeypatch, kernel):
+    """Those in the main loop, and those after it that run for only some K."""
+    (precision,) = GFX950.resolve(kernel)[0].precisions_of(kernel)
+    probe = probe_for(GemmProblem.dense("quant_gemm", 49, 128, 2880, precision), Config(kernel))
+    image = built_objects()[kernel].image()
+    mfmas = damage.instructions(image, "v_mfma")
+    for mfma in mfmas[:: len(mfmas) // 4]:
+        with monkeypatch.context() as patch, pytest.raises(LaunchError, match="values are wrong"):
+            damage.run_instead(patch, image, damage.without(image, mfma))
+            probe.check(emulated)
+
+
+def test_a_longer_sum_is_checked_again(hip, corrupt):
+    short, call, _ = dense(4, k=256)
+    (symbol,), _ = launched(hip, call)
+    corrupt(symbol)  # in a step that K = 256 never takes
+    f4gemm.warmup(short, 4)
+    assert not any(quarantine.blamed.values())
+    assert symbol in warnings_of_warmup(dense(4)[0], 4)[0]
+
+
 def test_the_kernel_at_fault_is_told_from_the_one_beside_it(hip, corrupt):
     layer, call, exact = dense(16, k=8192)
     (gemm, reduce), _ = launched(hip, call)
@@ -113,6 +137,24 @@ def test_with_no_kernel_left_the_reference_runs(hip):
     symbols, result = launched(hip, call)
     assert not symbols
     assert_rounded(result, exact)
+
+
+@pytest.mark.parametrize(
+    ("place", "start", "nth"), [(0, "v_mfma", 8), (1, "v_mfma", 8), (2, "buffer_store_short", -1)]
+)
+def test_each_launch_of_an_expert_layer_is_checked(hip, corrupt, place, start, nth):
+    """Every kernel for experts ends with the same launch, so none is left without that."""
+    layer = Layer.random(4, 160, 160, bias=True, precision="w4a8", expert_map=torch.arange(4))
+    module, given = layer.module(), (layer.tokens(2), *random_routing(2, 4, 2))
+    symbols, _ = launched(hip, lambda: module(*given))
+    corrupt(symbols[place], start, nth)
+    with pytest.raises(AssertionError):
+        layer.check(module(*given), *given)
+    named = [each.partition(" failed its")[0] for each in warnings_of_warmup(module, 2, top_k=2)]
+    assert symbols[place] in named[-1] and len(named) == (2 if place == 2 else 1)
+    now, result = launched(hip, lambda: module(*given))
+    assert symbols[place] not in now and bool(now) == (place < 2)
+    layer.check(result, *given)
 
 
 @pytest.mark.parametrize(
