@@ -5,6 +5,7 @@ JIT would take from contiguous tensors. Needs no GPU: `make main-loops`.
 """
 
 import importlib
+import json
 import sys
 import types
 
@@ -20,6 +21,7 @@ from f4gemm.hsaco.reader import read_code_object
 from f4gemm.tools import output
 
 N = K = 8192
+EXPERT_SHAPE, EXPERTS, TOP_K = (768, 2048), 128, 8  # Qwen3-30B-A3B
 BATCHES = (16, 4096)
 # By precision: the module, its kernel, and the type of A.
 TRITON_KERNELS = {
@@ -31,6 +33,7 @@ TRITON_KERNELS = {
     "w4a16": [],
 }
 UNIT_STRIDES = ("stride_ak", "stride_bk", "stride_cn", "stride_ask", "stride_bsk")
+UNIT_STRIDES += ("stride_amxk", "stride_bmxk")
 HEADER = (
     *("M", "precision", "kernel", "registers", "spills", "waves/CU"),
     *("MFMAs", "other VALU", "LDS", "barriers", "loads", "of 16 B", "KiB in flight/CU", "hazards"),
@@ -42,28 +45,51 @@ def aiter_module(name):
     for package in ("aiter", "aiter.ops", "aiter.ops.triton"):
         stub = sys.modules.setdefault(package, types.ModuleType(package))
         stub.__path__ = [str(search.aiter_root().joinpath(*package.split(".")))]
-    module = importlib.import_module(f"aiter.ops.triton._triton_kernels.{name}")
-    module.arch_info.get_device = lambda: "MI350X"
-    return module
+    return importlib.import_module(f"aiter.ops.triton._triton_kernels.{name}")
 
 
-def compiled(module_name, kernel_name, a_type, m):
+def dense_kernel(module_name, kernel_name, a_type, m):
     module = aiter_module(module_name)
-    kernel = getattr(module, kernel_name).fn
+    module.arch_info.get_device = lambda: "MI350X"
     shuffled = [True] * ("preshuffled" in kernel_name)
     config = dict(module._get_config(m, N, K if "fp8" in a_type else K // 2, *shuffled))
-    tile = config["BLOCK_SIZE_M"], config["BLOCK_SIZE_N"]
     known = {
-        **config,
-        **dict.fromkeys(UNIT_STRIDES, 1),
         "SPLITK_BLOCK_SIZE": K // config["NUM_KSPLIT"],
-        "EVEN_K": True,
-        "GRID_MN": triton.cdiv(m, tile[0]) * triton.cdiv(N, tile[1]),
+        "GRID_MN": triton.cdiv(m, config["BLOCK_SIZE_M"]) * triton.cdiv(N, config["BLOCK_SIZE_N"]),
         "RAW_MASKED_LOADS": True,
     }
     pointers = {"a_ptr": a_type, "c_ptr": "*fp32" if config["NUM_KSPLIT"] > 1 else "*bf16"}
     if "fp8" in a_type:
         pointers["a_scales_ptr"] = "*fp32"
+    return compiled(module_name, getattr(module, kernel_name).fn, config, known, pointers)
+
+
+def experts_kernel(precision, m):
+    kernel = aiter_module("moe_op_mxfp4")._fused_moe_kernel_mxfp4.fn
+    configs = search.aiter_root() / "aiter/ops/triton/configs/moe/MI350X-MOE-MX_FP4.json"
+    config = json.loads(configs.read_text())["small_M" if m < 256 else "large_M"]
+    known = {
+        "A_DTYPE_FORMAT": "e2m1" if precision == "w4a4" else "bf16",
+        "B_DTYPE_FORMAT": "e2m1",
+        **dict.fromkeys(("MUL_ROUTED_WEIGHT", "SWIZZLE_MX_A", "SWIZZLE_MX_B"), False),
+        "top_k": TOP_K,
+        "compute_type": triton.language.bfloat16,
+        "NUM_XCDS": 8,
+    }
+    pointers = {
+        **dict.fromkeys(("a_scale_ptr", "b_scale_ptr", "topk_weights_ptr"), "*fp32"),
+        **dict.fromkeys(("sorted_token_ids_ptr", "expert_ids_ptr"), "*i32"),
+        "num_tokens_post_padded_ptr": "*i32",
+        "c_ptr": "*bf16",
+    }
+    if precision == "w4a16":
+        pointers["a_ptr"] = "*bf16"
+        known |= dict.fromkeys(("a_mx_scale_ptr", "stride_amxm", "stride_amxk"))
+    return compiled("moe_op_mxfp4", kernel, config, known, pointers)
+
+
+def compiled(module_name, kernel, config, known, pointers):
+    known = {**config, **dict.fromkeys(UNIT_STRIDES, 1), "EVEN_K": True, **known}
     signature, hints = {}, {}
     for index, name in enumerate(kernel.arg_names):
         if name in known:
@@ -77,20 +103,27 @@ def compiled(module_name, kernel_name, a_type, m):
     options = {name: value for name, value in config.items() if name not in signature}
     source = ASTSource(kernel, signature, constants, hints)
     built = triton.compile(source, GPUTarget("hip", "gfx950", 64), options)
-    name = f"aiter {module_name} {tile[0]}x{tile[1]}x{config['BLOCK_SIZE_K']}"
-    return name, built.asm["hsaco"], built.metadata.shared
+    tile = "x".join(str(config[f"BLOCK_SIZE_{axis}"]) for axis in "MNK")
+    return f"aiter {module_name} {tile}", built.asm["hsaco"], built.metadata.shared
+
+
+def ours(name):
+    return name, built_objects()[name].image(), built_objects()[name].lds_bytes
 
 
 def kernels(m, precision):
     """Each one's name, image and dynamic LDS."""
     chosen = f4gemm.explain(m, N, K, precision=precision)["kernel"]
-    ours = built_objects().get(chosen) or built_objects()["tiled_128x256"]
-    yield ours.name, ours.image(), ours.lds_bytes
+    yield ours(chosen if chosen in built_objects() else "tiled_128x256")
     if precision == "w4a4":
         name = "32x128" if m <= 32 else "256x256"
         yield f"aiter {name}", catalog.resolve(name).image(), 0
     for entry in TRITON_KERNELS[precision]:
-        yield compiled(*entry, m)
+        yield dense_kernel(*entry, m)
+    if precision != "w4a8":
+        layer = {"op": "experts", "experts": EXPERTS, "top_k": TOP_K, "precision": precision}
+        yield ours(f4gemm.explain(m, *EXPERT_SHAPE, **layer)["kernel"])
+        yield experts_kernel(precision, m)
 
 
 def counts(image, dynamic_lds):
@@ -113,7 +146,7 @@ def counts(image, dynamic_lds):
 
 
 if __name__ == "__main__":
-    output.say(f"N = K = {K}. Modelled from the code, for one trip of one wave's main loop.")
+    output.say(f"Dense: N = K = {K}. Modelled from the code, for one trip of one wave's main loop.")
     output.print_table(
         HEADER,
         [
