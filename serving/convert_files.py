@@ -22,6 +22,7 @@ from f4gemm.serving.folder import Stored
 from f4gemm.serving.linear import float_weight
 from f4gemm.serving.stored_layers import FLOAT_NAMES, expert_naming, stacked_naming
 
+SHARD_BYTES = 10**9  # gathering one among the temporaries can take three times its size
 _WEIGHT_FILES = ".safetensors", ".index.json", *hugging_face.OTHER_FORMATS
 
 
@@ -82,7 +83,9 @@ def convert_folder(
                     yield from _packed(layer, piece, read(piece.stored).to(device))
             progress(done, total)
 
-        folder.write(target, tensors(), {folder.CONFIG: described}, _companions(source))
+        folder.write(
+            target, tensors(), {folder.CONFIG: described}, _companions(source), SHARD_BYTES
+        )
     return layers
 
 

@@ -104,6 +104,7 @@ def write(
     tensors: Iterable[tuple[str, Tensor]],
     documents: Mapping[str, Any],
     copies: Iterable[Path] = (),
+    shard_bytes: int | None = None,
 ) -> None:
     """Write tensors, JSON and copies of files. Until all are there, `folder` is no checkpoint."""
     check_vacant(folder)
@@ -114,7 +115,7 @@ def write(
         draft.mkdir(parents=True)
         for path in copies:
             shutil.copyfile(path, draft / path.name)
-        shards, size = _write_shards(draft, tensors)
+        shards, size = _write_shards(draft, tensors, shard_bytes or SHARD_BYTES)
         if len(shards) > 1:
             index = {
                 "metadata": {"total_size": size},
@@ -154,7 +155,7 @@ def _is_file_name(name: object) -> bool:
 
 
 def _write_shards(
-    folder: Path, tensors: Iterable[tuple[str, Tensor]]
+    folder: Path, tensors: Iterable[tuple[str, Tensor]], limit: int
 ) -> tuple[dict[str, list[str]], int]:
     """Holds one shard at a time. Returns the names in each file, and the bytes in all."""
     groups: list[list[str]] = []
@@ -167,7 +168,7 @@ def _write_shards(
         shard.clear()
 
     for name, tensor in tensors:
-        if shard and total - start + tensor.nbytes > SHARD_BYTES:
+        if shard and total - start + tensor.nbytes > limit:
             flush()
             start = total
         shard[name] = tensor.cpu().contiguous()

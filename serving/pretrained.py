@@ -86,7 +86,7 @@ def _config(source: str, options: dict[str, Any]) -> tuple[Any, dict[str, Any]]:
     given = options.pop("config", None) or source
     if isinstance(given, PreTrainedConfig):
         return copy.deepcopy(given), options
-    if (local := Path(given, options.get("subfolder", ""))).is_dir():
+    if (local := Path(given, options.get("subfolder") or "")).is_dir():
         folder.read_json(local / folder.CONFIG)  # transformers' error would blame model_type
     download = {key: options[key] for key in _DOWNLOAD_OPTIONS if key in options}
     dtype = {key: options.pop(key) for key in ("dtype", "torch_dtype") if key in options}
@@ -94,7 +94,8 @@ def _config(source: str, options: dict[str, Any]) -> tuple[Any, dict[str, Any]]:
         config, rest = AutoConfig.from_pretrained(given, return_unused_kwargs=True, **options)
     except (OSError, ValueError) as fault:
         reason = hugging_face.first_line(fault)
-        raise ArgumentError(f"transformers finds no model in {given!r}: {reason}") from fault
+        what = "describes no model" if local.is_dir() else "is no folder, nor a model on the Hub"
+        raise ArgumentError(f"{given!r} {what} that transformers can load: {reason}") from fault
     return config, rest | download | dtype
 
 

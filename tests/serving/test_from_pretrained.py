@@ -242,6 +242,8 @@ def test_unused_cache_scales_get_one_warning(tmp_path, logged):
 def test_bad_arguments_are_named(llama, tmp_path):
     with pytest.raises(ArgumentError, match=r"cannot read .*config\.json"):
         from_pretrained(tmp_path)
+    with pytest.raises(ArgumentError, match="absent' is no folder"):
+        from_pretrained(tmp_path / "absent")
     with pytest.raises(ArgumentError, match="name_or_path is a Linear"):
         from_pretrained(nn.Linear(1, 1))
     for precision in ("w8a8", ""):

@@ -12,7 +12,7 @@ import torch
 from safetensors.torch import load_file, save_file
 
 from f4gemm import from_pretrained, quantize_model
-from f4gemm.serving import folder
+from f4gemm.serving import convert_files
 from support.models import assert_same, build
 from support.serving import TOKENS, fake_quant
 
@@ -38,7 +38,7 @@ def rewrite(source, change):
 
 @pytest.mark.parametrize("kind", ["gpt_oss", "qwen3_moe", "mixtral", "granitemoe", "gpt2"])
 def test_the_result_is_that_of_quantizing_in_memory(tmp_path, kind, monkeypatch):
-    monkeypatch.setattr(folder, "SHARD_BYTES", 30_000)
+    monkeypatch.setattr(convert_files, "SHARD_BYTES", 30_000)
     model, out = build(kind), tmp_path / "out"
     model.save_pretrained(tmp_path / "floats", max_shard_size="100KB")
     ran = f4gemm("convert --precision W4A4 --precision 1=w4a8", tmp_path / "floats", out)
@@ -126,9 +126,9 @@ def test_bad_arguments(folders):
 
 KILLED_AFTER_A_SHARD = """
 import os, signal, sys
-from f4gemm.serving import folder
+from f4gemm.serving import convert_files, folder
 from f4gemm.tools.cli import main
-save, folder.SHARD_BYTES = folder.save_file, 20_000
+save, convert_files.SHARD_BYTES = folder.save_file, 20_000
 folder.save_file = lambda *a, **k: (save(*a, **k), os.kill(os.getpid(), signal.SIGKILL))
 main(["convert", *sys.argv[1:]])
 """
