@@ -16,11 +16,14 @@ ARCHITECTURES = {
     "gfx950": Architecture(
         lds_bytes=160 << 10, lds_granule=1280, extra_mfma_wait_states=1, packed_f32_erratum=True
     ),
+    "gfx942": Architecture(
+        lds_bytes=64 << 10, lds_granule=512, extra_mfma_wait_states=0, packed_f32_erratum=False
+    ),
 }
 
 
 def architecture(target: str) -> Architecture:
     if target not in ARCHITECTURES:
-        known = ", ".join(ARCHITECTURES)
-        raise ArgumentError(f"the code object is for {target}; only {known} is known")
+        known = " and ".join(ARCHITECTURES)
+        raise ArgumentError(f"the code object is for {target}; only {known} are known")
     return ARCHITECTURES[target]

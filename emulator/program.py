@@ -13,6 +13,8 @@ from f4gemm.hsaco.reader import CodeObject, read_code_object
 @lru_cache(maxsize=16384)  # unrolled loops and sibling objects repeat most lines
 def build_step(text: str) -> Step:
     statement = parse(text)
+    if statement.opcode == ".long":
+        raise Fault("is no instruction of this GPU")
     builder = BUILDERS.get(statement.opcode)
     if builder is None:
         raise Fault(f"has the unknown opcode {statement.opcode}")

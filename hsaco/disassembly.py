@@ -1,4 +1,4 @@
-"""Disassemble gfx950 machine code with AMD's LLVM, through its C API."""
+"""Disassemble CDNA machine code with AMD's LLVM, through its C API."""
 
 import ctypes
 import importlib.util
@@ -10,12 +10,13 @@ from typing import NamedTuple
 from f4gemm._errors import ArgumentError, MissingDependencyError
 from f4gemm.hsaco.reader import CodeObject
 
+_TARGETS = ("gfx950", "gfx942")
 _INSTALL = "pip install 'f4gemm[emulator]'"
 _LONGEST_INSTRUCTION = 16  # bytes: a scaled MFMA
 
 
 class Instruction(NamedTuple):
-    """`text` is LLVM's, or `.long 0x...` for a word that is no instruction.
+    """`text` is LLVM's, or `.long 0x...` for a word that is no instruction on the object's chip.
 
     A branch's operand is its raw 16-bit field: a signed count of dwords from the next instruction.
     """
@@ -57,12 +58,13 @@ def _llvm() -> ctypes.CDLL:
 
 def disassemble(code_object: CodeObject) -> list[Instruction]:
     """Every instruction of the object's code, in address order, padding included."""
-    if code_object.target != "gfx950":
-        raise ArgumentError(f"the code object is for {code_object.target}; only gfx950 is known")
+    if (target := code_object.target) not in _TARGETS:
+        known = " and ".join(_TARGETS)
+        raise ArgumentError(f"the code object is for {target}; only {known} are known")
     llvm = _llvm()
-    context = llvm.LLVMCreateDisasmCPU(b"amdgcn-amd-amdhsa", b"gfx950", None, 0, None, None)
+    context = llvm.LLVMCreateDisasmCPU(b"amdgcn-amd-amdhsa", target.encode(), None, 0, None, None)
     if not context:
-        raise MissingDependencyError(f"this rocm-llvm-python does not know gfx950: {_INSTALL}")
+        raise MissingDependencyError(f"this rocm-llvm-python does not know {target}: {_INSTALL}")
     line = ctypes.create_string_buffer(512)
     instructions = []
     offset = 0

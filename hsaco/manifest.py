@@ -31,6 +31,7 @@ class Parameter(NamedTuple):
 @dataclass(frozen=True, slots=True)
 class BuiltObject:
     name: str
+    arch: str
     symbol: str
     sha256: str
     threads: int

@@ -11,7 +11,7 @@ import torch
 
 from f4gemm._errors import ArgumentError
 from f4gemm._once import warn_once
-from f4gemm.gpus import GPUS, gpu_titles
+from f4gemm.gpus import DEFAULT_ARCH, GPUS, gpu_titles
 from f4gemm.launcher import settings
 from f4gemm.launcher.cache import CallCache
 from f4gemm.launcher.drivers.protocol import Driver
@@ -24,26 +24,33 @@ class Scope(threading.local):
     leaves the cache without a lock.
     """
 
-    def __init__(self, backend: str | Driver | None) -> None:
+    def __init__(self, backend: str | Driver | None, arch: str = DEFAULT_ARCH) -> None:
         self.backend = backend  # None: F4GEMM_BACKEND decides
+        self.arch = arch  # that the emulator is
         self.calls = CallCache()
 
 
 _DEFAULT = Scope(None)
-_NAMED = {name: Scope(name) for name in settings.BACKENDS}
+_EMULATED = tuple(arch for arch, gpu in GPUS.items() if gpu.emulated)
+_NAMED = {(name, DEFAULT_ARCH): Scope(name) for name in settings.BACKENDS}
+_NAMED |= {("emulator", arch): Scope("emulator", arch) for arch in _EMULATED}
 _scope = ContextVar("f4gemm_scope", default=_DEFAULT)
 current_scope = _scope.get
 
 
-def use_backend(name: str) -> AbstractContextManager[None]:
+def use_backend(name: str, arch: str | None = None) -> AbstractContextManager[None]:
     """Run this thread's calls on `"hip"`, `"cuda"`, `"emulator"`, `"reference"` or `"auto"`.
 
     Outside the block, and in other threads, `F4GEMM_BACKEND` decides; its default is `"auto"`,
-    which follows the tensors' device.
+    which follows the tensors' device. `arch` is the emulator's GPU: `"gfx950"` or `"gfx942"`.
     """
     if name not in settings.BACKENDS:
         raise ArgumentError(f"backend is {name!r}; pass one of {', '.join(settings.BACKENDS)}")
-    return _entered(_NAMED[name])
+    if arch is not None and name != "emulator":
+        raise ArgumentError(f"arch is {arch!r}, but only the backend 'emulator' takes one")
+    if arch is not None and arch not in _EMULATED:
+        raise ArgumentError(f"arch is {arch!r}; pass {' or '.join(map(repr, _EMULATED))}")
+    return _entered(_NAMED[name, arch or DEFAULT_ARCH])
 
 
 def use_driver(driver: Driver) -> AbstractContextManager[None]:
@@ -73,12 +80,12 @@ def driver_for(device: torch.device) -> Driver | None:
         backend = native_backend(device)
         if backend == "reference" and device.type not in ("cpu", "meta"):
             warn_once(
-                f"f4gemm has kernels for {gpu_titles(' and ')} GPUs, and {device} is neither: "
+                f"f4gemm has kernels for {gpu_titles(' and ')} GPUs, and {device} is none of them: "
                 "using the reference backend, which is right but slow"
             )
     if backend == "reference":
         return None
-    driver = _open(backend, device) if isinstance(backend, str) else backend
+    driver = _open(backend, device, current_scope().arch) if isinstance(backend, str) else backend
     if driver.torch_device.device != device:
         raise ArgumentError(
             f"the tensors are on {device}, but the backend in use runs on "
@@ -101,23 +108,23 @@ def architecture(device: torch.device) -> str:
     return str(gpu.gcnArchName).split(":")[0] if torch.version.hip else f"sm{gpu.major}{gpu.minor}"
 
 
-_drivers: dict[tuple[str, torch.device], Driver] = {}
+_drivers: dict[tuple[str, torch.device, str], Driver] = {}
 _opening = threading.Lock()
 
 
-def _open(backend: str, device: torch.device) -> Driver:
+def _open(backend: str, device: torch.device, arch: str) -> Driver:
     """One driver for each device, since a driver owns the modules loaded there."""
     with _opening:
-        if (backend, device) not in _drivers:
-            _drivers[backend, device] = _new_driver(backend, device)
-        return _drivers[backend, device]
+        if (key := (backend, device, arch)) not in _drivers:
+            _drivers[key] = _new_driver(*key)
+        return _drivers[key]
 
 
-def _new_driver(backend: str, device: torch.device) -> Driver:
+def _new_driver(backend: str, device: torch.device, emulated: str) -> Driver:
     if backend == "emulator":
         from f4gemm.launcher.drivers.emulator import EmulatorDriver
 
-        return EmulatorDriver()
+        return EmulatorDriver(emulated)
     if native_backend(device) != backend:
         gpu = gpu_titles(" or ", backend)
         raise ArgumentError(

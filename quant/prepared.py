@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from functools import partial
 
+import torch
 from torch import Tensor
 
 from f4gemm.quant import format, layouts
@@ -17,4 +18,5 @@ def _mx(dequantize: Callable[..., Tensor], values: Tensor, scales: Tensor, k: in
 DECODERS: dict[str, Callable[[Tensor, Tensor, int], Tensor]] = {
     "fp4": partial(_mx, format.dequantize),
     "fp8": partial(_mx, format.dequantize_mxfp8),
+    "bf16": lambda values, _scales, _k: values.view(torch.bfloat16).float(),
 }

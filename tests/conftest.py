@@ -58,13 +58,17 @@ def first_call():
 
 
 @pytest.fixture
-def emulated():
-    """Calls run on the emulator. Yields its driver, whose `executed` lists the launches."""
+def emulated(request):
+    """Calls run on the emulator. Yields its driver, whose `executed` lists the launches.
+
+    It is a gfx942 in a test whose parameters name one, or one of its kernels.
+    """
     _need_emulator()
     from f4gemm.launcher.backends import use_driver
     from f4gemm.launcher.drivers.emulator import EmulatorDriver
 
-    driver = EmulatorDriver()
+    parameters = request.node.name.partition("[")[2]
+    driver = EmulatorDriver("gfx942" if "gfx942" in parameters else "gfx950")
     with use_driver(driver):
         yield driver
 

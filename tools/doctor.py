@@ -7,6 +7,7 @@ from typing import Annotated, NamedTuple
 import typer
 
 from f4gemm._errors import Error, LaunchError
+from f4gemm.gpus import GPUS
 from f4gemm.quant.constants import Precision
 from f4gemm.tools import options, output
 
@@ -19,6 +20,7 @@ class Result(NamedTuple):
 
 def command(
     backend: options.Backend = "auto",
+    arch: Annotated[str | None, options.arch("The GPU to test, or to emulate.")] = None,
     precision: Annotated[options.Repeated, options.precision("Repeatable. Default: all.")] = None,
     full: Annotated[
         bool,
@@ -40,7 +42,7 @@ def command(
     show = output.note if as_json else output.say  # line by line: a GPU fault may end the process
     results: list[Result] = []
     timings: list[dict[str, object]] = []
-    for result in _results(problems, backend, precision or (), full, timings):
+    for result in _results(problems, backend, arch, precision or (), full, timings):
         results.append(result)
         show(f"{'ok' if result.passed else 'FAIL':4}  {result.name:36}  {result.detail}")
     failures = sum(not result.passed for result in results)
@@ -60,6 +62,7 @@ def command(
 def _results(
     problems: list[str],
     backend: str,
+    arch: str | None,
     precisions: Sequence[Precision],
     full: bool,
     timings: list[dict[str, object]],
@@ -68,7 +71,7 @@ def _results(
 
     yield from (Result("installation", False, problem) for problem in problems)
     try:
-        target = targets.choose_target(backend)
+        target = targets.choose_target(backend, GPUS[arch] if arch else None)
         with target.entered():
             if target.backend == "emulator":
                 _check_emulator_starts()

@@ -27,13 +27,14 @@ class Target(NamedTuple):
     backend: str
     device: torch.device
     description: str
+    emulated: Gpu = _EMULATED  # what the CPU stands in for
 
     @property
     def gpu(self) -> Gpu | None:
         """Whose kernels run here. None is the reference backend."""
         if self.backend == "reference":
             return None
-        return _EMULATED if self.device == _CPU else GPUS[architecture(self.device)]
+        return self.emulated if self.device == _CPU else GPUS[architecture(self.device)]
 
     def free_bytes(self) -> int:
         if self.device.type == "cuda":
@@ -46,7 +47,7 @@ class Target(NamedTuple):
         if self.backend == "emulator":
             from f4gemm.launcher.drivers.emulator import EmulatorDriver
 
-            scope = use_driver(EmulatorDriver())
+            scope = use_driver(EmulatorDriver(self.emulated.arch))
         else:
             scope = use_backend(self.backend)
         try:
@@ -57,28 +58,28 @@ class Target(NamedTuple):
 
 
 def choose_target(backend: str, gpu: Gpu | None = None) -> Target:
-    """`gpu` is that of a kernel that the user named."""
+    """`gpu` is one that the user named, itself or by a kernel's name."""
     if gpu and backend not in (able := ["auto", gpu.backend, *["emulator"] * gpu.emulated]):
         raise ArgumentError(
-            f"--backend {backend} cannot run a {gpu.arch} kernel; pass one of {', '.join(able)},"
-            " or name no kernel"
+            f"--backend {backend} cannot run a {gpu.arch} kernel; pass one of {', '.join(able)}"
         )
     if backend == "reference":
         return Target(backend, _CPU, "plain torch on the CPU")
-    emulator = f"{_EMULATED.title} emulator on the CPU"
+    emulated = gpu or _EMULATED
+    emulator = f"{emulated.title} emulator on the CPU"
     if backend == "emulator":
-        return Target(backend, _CPU, emulator)
+        return Target(backend, _CPU, emulator, emulated)
     wanted = [
         each for each in ([gpu] if gpu else GPUS.values()) if backend in ("auto", each.backend)
     ]
     for index in range(torch.cuda.device_count()):
         device = torch.device("cuda", index)
-        if any(each.backend == native_backend(device) for each in wanted):
+        if any(each.arch == architecture(device) for each in wanted):
             name = torch.cuda.get_device_name(device)
             return Target(native_backend(device), device, f"{name} ({device})")
     absent = " or ".join(f"{each.title} GPU" for each in wanted)
     if backend == "auto" and any(each.emulated for each in wanted):
-        return Target("emulator", _CPU, f"{emulator}, as torch sees no {absent}")
+        return Target("emulator", _CPU, f"{emulator}, as torch sees no {absent}", emulated)
     raise LaunchError(
         f"torch {torch.__version__} sees no {absent}; without one, {_EMULATED.title} kernels run"
         " with --backend emulator"

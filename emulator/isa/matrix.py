@@ -4,6 +4,7 @@ For a square tile of side S, lane l holds row l % S of A and of B. The 64 / S la
 turns along k, four registers at a time: 32 values of fp4, 16 of fp8 (twice), or 8 of bf16. One byte
 of another register has the scale of block l // S, whichever lanes hold that block. Of D the lane
 holds column l % S, and in register r the row 4 * (l // S) + r % 4 + (r // 4) * (256 // S).
+gfx942's bf16 instructions take half the K, in two registers.
 
 The sum is taken in float64 and rounded once; the hardware's order of rounding is not documented.
 """
@@ -32,7 +33,8 @@ _FORMATS = {0: (8, _SCALED_FP8), 4: (4, _SCALED_FP4)}  # by cbsz or blgp: regist
 def _rows(words: list[Array], side: int) -> Array:
     """The bytes of an operand's registers in the order of k: uint8 [waves, side, bytes]."""
     count, turns = len(words[0]), LANES // side
-    packed = np.empty((count, side, len(words) // 4, turns, 4), np.uint32)
+    run = min(len(words), 4)
+    packed = np.empty((count, side, len(words) // run, turns, run), np.uint32)
     for index, word in enumerate(words):
         packed[:, :, index // 4, :, index % 4] = word.reshape(count, turns, side).transpose(0, 2, 1)
     return packed.view(np.uint8).reshape(count, side, -1)
@@ -89,7 +91,7 @@ def _bf16_operands(statement: Statement, side: int) -> list[Reader]:
         return from_bf16(halves.astype(np.uint32)).astype(np.float64)
 
     return [
-        _cached((data.register, side), _each_register(data, 4), decode)
+        _cached((*data.registers, side), _each_register(data, len(data.registers)), decode)
         for data in statement.operands[1:3]
     ]
 
@@ -125,6 +127,7 @@ BUILDERS: dict[str, Builder] = {
     name: _mfma(side, operands)
     for side in (16, 32)
     for name, operands in (
+        (f"v_mfma_f32_{side}x{side}x{256 // side}_bf16", _bf16_operands),
         (f"v_mfma_f32_{side}x{side}x{512 // side}_bf16", _bf16_operands),
         (f"v_mfma_f32_{side}x{side}x{2048 // side}_f8f6f4", _scaled_operands),
         (f"v_mfma_scale_f32_{side}x{side}x{2048 // side}_f8f6f4", _scaled_operands),

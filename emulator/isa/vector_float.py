@@ -109,6 +109,7 @@ _UNARY: dict[str, Formula] = {
     "exp": _exp2,
     "rcp": np.reciprocal,
     "rcp_iflag": np.reciprocal,
+    "rsq": lambda a: 1 / np.sqrt(a.astype(np.float64)),
     "floor": np.floor,
     "ceil": np.ceil,
     "trunc": np.trunc,

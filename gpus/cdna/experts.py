@@ -1,4 +1,4 @@
-"""Our gfx950 kernels for stacks of experts, as two families: the whole layer, and one GEMM."""
+"""Our AMD kernels for stacks of experts, as two families: the whole layer, and one GEMM."""
 
 from abc import abstractmethod
 from collections.abc import Iterator
@@ -8,8 +8,8 @@ from typing import TypeVar
 from f4gemm.gpus.cdna import experts_model, experts_plan
 from f4gemm.gpus.cdna.experts_plan import StackProblem
 from f4gemm.gpus.cdna.own import listed
-from f4gemm.gpus.cdna.own_plan import CONVERTED, addressable
-from f4gemm.gpus.cdna.source.geometry import STACK_SPECS, STORE_COLUMNS, GemmSpec, StackSpec
+from f4gemm.gpus.cdna.own_plan import addressable, converted
+from f4gemm.gpus.cdna.source.geometry import STACK_SPECS, STORE_COLUMNS, Chip, GemmSpec, StackSpec
 from f4gemm.gpus.cdna.support import spellings
 from f4gemm.hsaco.manifest import built_objects
 from f4gemm.plan.builder import PlanBuilder
@@ -34,8 +34,9 @@ _MAX_GRID_THREADS = (1 << 32) - 1
 class _StackFamily(Family[P]):
     precisions = PRECISIONS
 
-    def __init__(self) -> None:
-        self._specs = [spec for spec in STACK_SPECS.values() if spec.name.startswith(self.ops)]
+    def __init__(self, chip: Chip) -> None:
+        specs = (spec for spec in STACK_SPECS.values() if spec.gemm.chip == chip)
+        self._specs = [spec for spec in specs if spec.name.startswith(self.ops)]
         self._kernels = {each: spec.kernel for spec in self._specs for each in spellings(spec.name)}
 
     def listing(self) -> Iterator[dict[str, object]]:
@@ -45,7 +46,7 @@ class _StackFamily(Family[P]):
         return self._kernels.get(name)
 
     def precisions_of(self, kernel: str) -> tuple[Precision, ...]:
-        return (STACK_SPECS[kernel].gemm.precision,)
+        return STACK_SPECS[kernel].precisions
 
     def unsupported(self, problem: P, config: Config, device: Device) -> str | None:
         if config.splits != 1:
@@ -86,15 +87,16 @@ class _StackFamily(Family[P]):
         for spec in self._specs:
             if spec.name == spec.kernel and (every_kernel or spec.rows == 64):
                 shape = 2 * spec.rows + 3, spec.gemm.columns + 32, 416 if spec.gemm.tiled else 1056
-                yield SelfTest(Config(spec.kernel), (*shape, 3, top_k), spec.gemm.precision)
+                for precision in spec.precisions:
+                    yield SelfTest(Config(spec.kernel), (*shape, 3, top_k), precision)
 
     def _object_for(self, problem: P, kernel: str) -> StackSpec | None:
         """The kernel's object that reads A as it is, or else as the first launch converts it."""
         given = _inputs(problem).format
         for spec in self._specs:
-            wanted = given if spec.role == "slot_gate_up" else _sorted_format(problem)
-            gemm = spec.gemm
-            if (spec.kernel, gemm.precision, gemm.a_format) == (kernel, problem.precision, wanted):
+            wanted = given if spec.role == "slot_gate_up" else _sorted_format(problem, spec)
+            reads_it = (spec.kernel, spec.gemm.a_format) == (kernel, wanted)
+            if reads_it and problem.precision in spec.precisions:
                 return spec
         return None
 
@@ -119,7 +121,7 @@ class ExpertsFamily(_StackFamily[ExpertsProblem]):
         shares = problem.out._replace(stride=experts_plan.shares_stride(problem))
         hidden = Operand.dense("bf16", gemm.rows, problem.n)
         return [
-            ("x", problem.m, _as_read(problem.x, gemm)),  # a tile may gather any of them
+            ("x", problem.m, _as_read(problem, gemm)),  # a tile may gather any of them
             ("topk_ids", problem.m, problem.topk_ids),
             ("topk_weights", problem.m, problem.topk_weights),
             ("gate_up", problem.gate_run + gemm.columns, gate_up.values),
@@ -146,7 +148,7 @@ class GroupedFamily(_StackFamily[GroupedProblem]):
     def _spans(self, problem: GroupedProblem, spec: StackSpec) -> list[Span]:
         rows = min(spec.rows, problem.m)
         return [
-            ("A", rows, _as_read(problem.a, spec.gemm)),
+            ("A", rows, _as_read(problem, spec.gemm)),
             ("B", spec.gemm.columns, problem.b.values),
             ("out", rows, problem.out),
         ]
@@ -167,20 +169,19 @@ def _inputs(problem: StackProblem) -> Operand:
     return problem.x if isinstance(problem, ExpertsProblem) else problem.a
 
 
-def _sorted_format(problem: StackProblem) -> str:
-    """Of A in every GEMM that follows a table of tiles. fp16 is never rounded to bf16."""
-    keeps_fp16 = (problem.precision, _inputs(problem).format) == ("w4a16", "fp16")
-    return "fp16" if keeps_fp16 else CONVERTED[problem.precision]
+def _sorted_format(problem: StackProblem, spec: StackSpec) -> str:
+    """Of A in every GEMM that follows a table of tiles."""
+    return converted(_inputs(problem).format, problem.precision, spec.gemm.chip)
 
 
-def _as_read(a: Operand, spec: GemmSpec) -> Operand:
-    """In place, or converted: then as rows of bytes."""
-    if a.format == spec.a_format:
+def _as_read(problem: StackProblem, spec: GemmSpec) -> Operand:
+    """A in place, or converted: then as rows of bytes."""
+    if not experts_plan.converts(problem, a := _inputs(problem), spec):
         return a
     return Operand.dense("e8m0", a.rows, experts_plan.row_bytes(spec, a.columns))
 
 
 def _down(problem: ExpertsProblem, first: StackSpec) -> StackSpec:
     """It has the first GEMM's tile, since they share the table."""
-    tile = replace(first.gemm, a_format=_sorted_format(problem))
+    tile = replace(first.gemm, a_format=_sorted_format(problem, first))
     return STACK_SPECS[StackSpec("grouped", tile).name]

@@ -20,19 +20,19 @@ def layer(problem: ExpertsProblem, first: StackSpec, down: StackSpec, compute_un
     if first.role == "slot_gate_up":  # as if each slot had an expert of its own to read
         sorting, chosen = 0.0, rows
     else:
-        sorting = small_launch(problem.m * problem.x.row_bytes)
+        sorting = small_launch(first.gemm, problem.m * problem.x.row_bytes)
     return (
         sorting
         + _gemm(problem.gate_up, first, rows, chosen, compute_units)
         + _gemm(problem.down, down, rows, chosen, compute_units)
-        + small_launch((2 * rows + problem.m) * problem.out.row_bytes)
+        + small_launch(down.gemm, (2 * rows + problem.m) * problem.out.row_bytes)
     )
 
 
 def grouped(problem: GroupedProblem, spec: StackSpec, compute_units: int) -> float:
     chosen = problem.experts * (1 - (1 - 1 / problem.experts) ** problem.m)
     gemm = _gemm(problem.b, spec, problem.m, chosen, compute_units)
-    return small_launch(problem.m * problem.a.row_bytes) + gemm
+    return small_launch(spec.gemm, problem.m * problem.a.row_bytes) + gemm
 
 
 def _gemm(stack: Stack, spec: StackSpec, rows: float, chosen: float, compute_units: int) -> float:

@@ -56,6 +56,10 @@ def grouping_workgroups(problem: StackProblem, m: int, converts: bool) -> int:
     return problem.experts + 1 + converts * converting
 
 
+def converts(problem: StackProblem, a: Operand, spec: GemmSpec) -> bool:
+    return (a.format, problem.precision) != (spec.a_format, spec.precision)
+
+
 def row_bytes(spec: GemmSpec, k: int) -> int:
     """Of A in the format that the GEMM reads."""
     return k // BLOCK * spec.a_block_words * _WORD
@@ -103,9 +107,10 @@ def add_layer(
         "n": n,
         "top_k": top_k,
     }
+    whole_rows = support.cover(geometry.COMBINE_TILE, M, n)
     plan.add(
         _grouped(down, tiles, hidden, {**_stack("down", problem.down), **weighing, **out_dtype}, n),
-        support.launch("combine", support.cover(geometry.COMBINE_TILE, M, n), combining),
+        support.launch(down.gemm.chip.name("combine"), whole_rows, combining),
     )
 
 
@@ -141,15 +146,15 @@ def _group(
         "experts": problem.experts,
         "m": M,
     }
-    if converts := operand.format != spec.gemm.a_format:
+    if converting := converts(problem, operand, spec.gemm):
         arguments |= {**a.arguments(), **_dtype("a", operand), "blocks": problem.k // BLOCK}
         a = _converted(plan, f"packed_{name}", spec.gemm, problem.m, problem.k)
-        arguments |= {**a.values.named("packed"), "bits": spec.gemm.bits}
+        arguments |= a.values.named("packed")
+        arguments |= support.rounding_to(problem.precision, problem.rounding)
         if a.scales:
-            carry = support.carry(problem.rounding, spec.gemm.bits)
-            arguments |= {"scales": a.scales.pointer, "carry": carry}
-    kernel = "group_rows" if spec.role == "grouped" else "group_slots"
-    workgroups = partial(grouping_workgroups, problem, converts=converts)
+            arguments["scales"] = a.scales.pointer
+    kernel = spec.gemm.chip.name("group_rows" if spec.role == "grouped" else "group_slots")
+    workgroups = partial(grouping_workgroups, problem, converts=converting)
     plan.add(support.launch(kernel, lambda m: (workgroups(m), 1, 1), arguments))
     return a
 
@@ -185,6 +190,7 @@ def _gate_up(
         **_stack("gate_up", problem.gate_up),
         **hidden.values.named("out"),
         **_dtype("x", problem.x),
+        **support.rounding_to(problem.precision, problem.rounding),
         "tiles": tiles.table,
         "gate_run": problem.gate_run,
         "activation": gating.code,
@@ -193,8 +199,7 @@ def _gate_up(
         "limit": gating.limit,
     }
     if hidden.scales:
-        carry = support.carry(problem.rounding, spec.gemm.bits)
-        arguments |= {"out_scale": hidden.scales.pointer, "carry": carry}
+        arguments["out_scale"] = hidden.scales.pointer
     across = ceil_div(problem.gate_up.n, spec.gemm.columns)
     if spec.role == "slot_gate_up":
         return support.launch(spec.name, lambda m: (across + 1, top_k, m), arguments)

@@ -1,10 +1,10 @@
-"""Our own gfx950 GEMM kernels as a family: which can run a problem, and how fast."""
+"""Our own AMD GEMM kernels as a family: which can run a problem, and how fast."""
 
 from collections.abc import Iterator
 from functools import lru_cache
 
 from f4gemm.gpus.cdna import own_model, own_plan
-from f4gemm.gpus.cdna.source.geometry import GEMM_KERNELS, GEMM_SPECS, STACK_SPECS, GemmSpec
+from f4gemm.gpus.cdna.source.geometry import GEMM_KERNELS, GEMM_SPECS, STACK_SPECS, Chip, GemmSpec
 from f4gemm.gpus.cdna.support import spellings
 from f4gemm.hsaco.manifest import BuiltObject, built_objects
 from f4gemm.plan.builder import PlanBuilder
@@ -24,15 +24,21 @@ class OwnFamily(Family):
     precisions = PRECISIONS
     why_later = "no measurement backs that time, while aiter's objects have been timed"
 
+    def __init__(self, chip: Chip) -> None:
+        self._chip, self._kernels = chip, _kernels_of(chip.arch)
+
     def listing(self) -> Iterator[dict[str, object]]:
         for name, obj in built_objects().items():
+            if obj.arch != self._chip.arch:
+                continue
             if name in GEMM_SPECS:
                 yield listed(obj, _role(GEMM_SPECS[name]))
             elif name not in STACK_SPECS:
                 yield listed(obj, "support kernel")
 
     def resolve(self, name: str) -> str | None:
-        return SHORT_NAMES.get(name)
+        kernel = SHORT_NAMES.get(name)
+        return kernel if kernel in self._kernels else None
 
     def unsupported(self, problem: GemmProblem, config: Config, device: Device) -> str | None:
         spec = _object_for(problem, config.kernel)
@@ -46,12 +52,14 @@ class OwnFamily(Family):
         return _cannot_run(problem, spec)
 
     def rank(self, problem: GemmProblem, device: Device) -> Ranking:
-        if _left_to_aiter(problem):
+        if self._left_to_aiter(problem):
             return []
         return [entry for entry in _estimates(problem, device) if _by_default(entry[0].kernel)]
 
     def candidates(self, problem: GemmProblem, device: Device) -> list[Config]:
-        return [] if _left_to_aiter(problem) else [each for each, _ in _estimates(problem, device)]
+        if self._left_to_aiter(problem):
+            return []
+        return [config for config, _ in _estimates(problem, device)]
 
     def plan(self, plan: PlanBuilder, problem: GemmProblem, config: Config, device: Device) -> int:
         splits = min(config.splits, own_plan.steps(problem.k))
@@ -61,25 +69,33 @@ class OwnFamily(Family):
         return splits
 
     def precisions_of(self, kernel: str) -> tuple[Precision, ...]:
-        name = SHORT_NAMES.get(kernel)
-        return (GEMM_KERNELS[name][0].precision,) if name else ()
+        return GEMM_SPECS[kernel].precisions if kernel in GEMM_SPECS else ()
 
     def tier(self, problem: GemmProblem) -> int:
         """Before or after aiter's objects, whose cost model shares no scale with ours."""
         return -1 if _fuses_in_decode(problem) else 1
 
     def follows_row(self, problem: GemmProblem, config: Config, timed: Op) -> bool:
-        return not _left_to_aiter(problem) and timing_applies(problem, timed)
+        return not self._left_to_aiter(problem) and timing_applies(problem, timed)
 
     def cost_terms(self, problem: GemmProblem, config: Config, device: Device) -> str:
         return "all launches, from a model that no measurement has calibrated"
 
     def self_tests(self, every_kernel: bool) -> Iterator[SelfTest]:
         """Ragged in M, N and K, with more than one tile each way."""
-        for name, (spec, *_) in GEMM_KERNELS.items():
+        for name in self._kernels:
             if every_kernel or name.startswith(_SAMPLE):
+                spec = GEMM_SPECS[name]
                 shape = spec.rows + 3, max(spec.columns + 16, 144), 1824
-                yield SelfTest(Config(name, 1 if spec.tiled else 3), shape, spec.precision)
+                for precision in spec.precisions:
+                    yield SelfTest(Config(name, 1 if spec.tiled else 3), shape, precision)
+
+    def _left_to_aiter(self, problem: GemmProblem) -> bool:
+        return self._chip.mx and _aiter_only(problem)
+
+
+def _kernels_of(arch: str) -> list[str]:
+    return [name for name, (spec, *_) in GEMM_KERNELS.items() if spec.chip.arch == arch]
 
 
 def listed(obj: BuiltObject, notes: str) -> dict[str, object]:
@@ -97,10 +113,12 @@ def timing_applies(problem: GemmProblem, timed: Op) -> bool:
 
 
 def _fuses_in_decode(problem: GemmProblem) -> bool:
-    return problem.op == "quant_gemm" and problem.m <= _DECODE_M and not _left_to_aiter(problem)
+    """Or A comes from a producer. aiter's objects would then leave most of the GPU idle too."""
+    from_floats = problem.op == "quant_gemm" or problem.prepared is not None
+    return from_floats and problem.m <= _DECODE_M and not _aiter_only(problem)
 
 
-def _left_to_aiter(problem: GemmProblem) -> bool:
+def _aiter_only(problem: GemmProblem) -> bool:
     return problem.aiter_only and problem.precision == "w4a4"  # aiter's objects run no other
 
 
@@ -111,7 +129,7 @@ def _by_default(kernel: str) -> bool:
 
 
 def _estimates(problem: GemmProblem, device: Device) -> Ranking:
-    objects = (_object_for(problem, kernel) for kernel in GEMM_KERNELS)
+    objects = (_object_for(problem, kernel) for kernel in _kernels_of(device.arch))
     specs = [spec for spec in objects if spec and _cannot_run(problem, spec) is None]
     tallest, units = max((spec.rows for spec in specs), default=0), device.compute_units
     return [
@@ -125,10 +143,10 @@ def _estimates(problem: GemmProblem, device: Device) -> Ranking:
 def _object_for(problem: GemmProblem, kernel: str) -> GemmSpec | None:
     """The kernel's object that reads A as it is, or else as the precision converts it."""
     precision, given = problem.precision, problem.a.format
-    specs = {spec.a_format: spec for spec in GEMM_KERNELS[kernel] if spec.precision == precision}
-    if given in specs or problem.a_scale or (precision, given) == ("w4a16", "fp16"):
-        return specs.get(given)  # fp16 is never rounded to bf16
-    return specs.get(own_plan.CONVERTED[precision])
+    specs = {spec.a_format: spec for spec in GEMM_KERNELS[kernel] if precision in spec.precisions}
+    return specs.get(given) or specs.get(
+        own_plan.converted(given, precision, GEMM_SPECS[kernel].chip)
+    )
 
 
 def _cannot_run(problem: GemmProblem, spec: GemmSpec) -> str | None:

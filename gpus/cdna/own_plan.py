@@ -6,14 +6,13 @@ The kernels take ragged shapes and both layouts, so B is never staged.
 """
 
 from f4gemm.gpus.cdna import support
-from f4gemm.gpus.cdna.source.geometry import DTYPE_CODES, STEP_BLOCKS, STORE_COLUMNS, GemmSpec
+from f4gemm.gpus.cdna.source.geometry import DTYPE_CODES, STEP_BLOCKS, STORE_COLUMNS, Chip, GemmSpec
 from f4gemm.gpus.cdna.support import Chunk
 from f4gemm.plan.builder import PlanBuilder
 from f4gemm.plan.launches import Args, Launch, M, Pointer, Rows
 from f4gemm.plan.problems import ALIGNMENT, GemmProblem, Operand
-from f4gemm.quant.constants import BLOCK, SCALE_TILE_ROWS, ceil_div, round_up
+from f4gemm.quant.constants import BLOCK, SCALE_TILE_ROWS, Precision, ceil_div, round_up
 
-CONVERTED = {"w4a4": "fp4", "w4a8": "fp8", "w4a16": "bf16"}  # what float A becomes
 _MAX_OFFSET = (1 << 31) - 16  # a tile's bytes are addressed from its first, in 31 bits
 _MAX_ROWS = 1 << 19  # in one launch: 16-row tiles must fit a grid's y
 _MAX_PARTIAL_BYTES = 128 << 20  # beyond this, chunks of rows use the same scratch in turn
@@ -25,16 +24,27 @@ def steps(k: int) -> int:
     return ceil_div(k, STEP_BLOCKS * BLOCK)
 
 
+def converted(given: str, precision: Precision, chip: Chip) -> str:
+    """The format that A has after a launch that converts it. fp16 is never rounded to bf16."""
+    keeps_fp16 = (given, precision) == ("fp16", "w4a16")
+    return given if keeps_fp16 else support.quantized_format(precision, chip)
+
+
 def addressable(rows: int, stride: int, row_bytes: int) -> bool:
     return (rows - 1) * stride + row_bytes <= _MAX_OFFSET
 
 
 def converts_a(problem: GemmProblem, spec: GemmSpec) -> bool:
-    """Whether A first goes to scratch: quantized, rounded to bf16, or with its rows closer."""
+    """Whether A first goes to scratch: quantized, as bf16, or with its rows closer."""
     a = problem.a
-    return a.format != spec.a_format or (
+    return _changes_a(problem, spec) or (
         spec.bits == 16 and not addressable(spec.rows, a.stride, a.row_bytes)
     )
+
+
+def _changes_a(problem: GemmProblem, spec: GemmSpec) -> bool:
+    rounds = problem.precision != spec.precision and not problem.prepared
+    return rounds or problem.a.format != spec.a_format
 
 
 def stores_directly(problem: GemmProblem, spec: GemmSpec, splits: int) -> bool:
@@ -54,12 +64,13 @@ def sums_stride(problem: GemmProblem, spec: GemmSpec) -> int:
 
 def add_launches(plan: PlanBuilder, problem: GemmProblem, spec: GemmSpec, splits: int) -> None:
     a, alpha = Rows(Pointer("a"), problem.a.stride), problem.epilogue.alpha
-    a_scale = problem.a_scale and Rows(Pointer("a_scale"), problem.a_scale.stride)
+    scales = problem.a_scale if spec.a_scaled else None
+    a_scale = scales and Rows(Pointer("a_scale"), scales.stride)
     if converts_a(problem, spec):
         if spec.a_scaled:
             a, a_scale = _quantize(plan, problem, spec.bits)
         else:
-            a = _as_16_bits(plan, problem)
+            a = _as_16_bits(plan, problem, spec)
 
     if stores_directly(problem, spec, splits):
         for chunk in support.chunks(problem.m, _MAX_ROWS):
@@ -80,7 +91,9 @@ def add_launches(plan: PlanBuilder, problem: GemmProblem, spec: GemmSpec, splits
     for chunk in support.chunks(problem.m, height):
         plan.add(
             _gemm(problem, spec, splits, chunk, a, a_scale, output),
-            support.epilogue(problem, partials, "fp32", alpha, splits, split_stride, chunk),
+            support.epilogue(
+                problem, partials, "fp32", alpha, splits, split_stride, chunk, spec.chip
+            ),
         )
 
 
@@ -96,13 +109,15 @@ def _quantize(plan: PlanBuilder, problem: GemmProblem, bits: int) -> tuple[Rows,
     return packed, scales
 
 
-def _as_16_bits(plan: PlanBuilder, problem: GemmProblem) -> Rows:
+def _as_16_bits(plan: PlanBuilder, problem: GemmProblem, spec: GemmSpec) -> Rows:
     a = Rows(Pointer("a"), problem.a.stride)
     dense = plan.scratch("dense_a", problem.m, 2 * problem.k)
-    if problem.a.format == "fp32":
+    if not _changes_a(problem, spec):
+        plan.add(support.copy(a, dense, rows=M, row_bytes=dense.stride, chip=spec.chip))
+    elif spec.chip.mx:
         plan.add(support.round_to_bf16(a, dense, columns=problem.k))
     else:
-        plan.add(support.copy(a, dense, rows=M, row_bytes=dense.stride))
+        plan.add(support.as_multiplied(problem, dense))
     return dense
 
 

@@ -1,18 +1,28 @@
-"""Launches of the kernels around a gfx950 GEMM: quantize, pad, zero and the epilogue."""
+"""Launches of the kernels around a GEMM: quantize, convert, pad, zero and the epilogue."""
 
 from functools import cache
 from typing import Literal, NamedTuple
 
 from f4gemm._errors import LaunchError
 from f4gemm.gpus.cdna.source import geometry
-from f4gemm.gpus.cdna.source.geometry import DTYPE_CODES, GRID_Y, Tile
+from f4gemm.gpus.cdna.source.geometry import (
+    ACTIVATION_BITS,
+    CDNA3,
+    CDNA4,
+    DTYPE_CODES,
+    GRID_Y,
+    Chip,
+    Tile,
+)
 from f4gemm.hsaco.manifest import built_objects
 from f4gemm.plan.builder import PlanBuilder
 from f4gemm.plan.launches import ArgLayout, Args, Dim3, Field, Grid, Launch, M, OfM, Pointer, Rows
-from f4gemm.plan.problems import ALIGNMENT, GemmProblem, Operand, QuantizeProblem
-from f4gemm.quant.constants import BLOCK, MXFP8_CARRY, ROUNDING_CARRY, Rounding, ceil_div
+from f4gemm.plan.problems import ALIGNMENT, Format, GemmProblem, Operand, QuantizeProblem
+from f4gemm.quant.constants import BLOCK, MXFP8_CARRY, ROUNDING_CARRY, Precision, Rounding, ceil_div
 
 Count = int | OfM
+
+_MX_FORMATS: dict[Precision, Format] = {"w4a4": "fp4", "w4a8": "fp8", "w4a16": "bf16"}
 
 
 class Chunk(NamedTuple):
@@ -31,16 +41,22 @@ def chunks(largest_m: int, height: int) -> list[Chunk]:
     return [Chunk()] if largest_m <= height else list(map(chunk, range(0, largest_m, height)))
 
 
-def plan_quantize(plan: PlanBuilder, problem: QuantizeProblem) -> str:
+def plan_quantize(plan: PlanBuilder, problem: QuantizeProblem, chip: Chip = CDNA4) -> str:
     packed = Rows(Pointer("out"), problem.a.columns // 2)
     scales = Rows(Pointer("out_scale"), problem.scale_shape(1)[1])
     shuffled_rows: Count = (lambda m: problem.scale_shape(m)[0]) if problem.shuffle else 0
-    plan.add(quantize(problem.a, packed, scales, problem.rounding, shuffled_rows))
-    return geometry.quantizer_name(problem.a.format, 4)
+    plan.add(quantize(problem.a, packed, scales, problem.rounding, shuffled_rows, 4, chip))
+    return geometry.quantizer_name(problem.a.format, 4, chip)
 
 
 def quantize(
-    a: Operand, packed: Rows, scales: Rows, rounding: Rounding, shuffled_rows: Count, bits: int = 4
+    a: Operand,
+    packed: Rows,
+    scales: Rows,
+    rounding: Rounding,
+    shuffled_rows: Count,
+    bits: int = 4,
+    chip: Chip = CDNA4,
 ) -> Launch:
     """The scales are dense. They are plain if `shuffled_rows` is 0, and otherwise have that many
     rows, a multiple of 32, and padding of 0.
@@ -58,12 +74,36 @@ def quantize(
         "shuffled": int(bool(shuffled_rows)),
     }
     grid = cover(geometry.QUANTIZE_TILE, rows, scales.stride)
-    return launch(geometry.quantizer_name(a.format, bits), grid, arguments)
+    return launch(geometry.quantizer_name(a.format, bits, chip), grid, arguments)
 
 
 def carry(rounding: Rounding, bits: int) -> int:
     """The rule for scales, as the kernels take it. MXFP8 has only one."""
     return MXFP8_CARRY if bits == 8 else ROUNDING_CARRY[rounding]
+
+
+def quantized_format(precision: Precision, chip: Chip) -> Format:
+    return _MX_FORMATS[precision] if chip.mx else "bf16"
+
+
+def rounding_to(precision: Precision, rounding: Rounding) -> Args:
+    """For a kernel that is told the precision at run time."""
+    bits = ACTIVATION_BITS[precision]
+    return {"bits": bits, "carry": carry(rounding, bits)}
+
+
+def as_multiplied(problem: GemmProblem, dst: Rows) -> Launch:
+    """On gfx942: the bf16 values that the problem's precision multiplies, of float or fp4 A."""
+    a, scales = problem.a, problem.a_scale
+    arguments = {**Rows(Pointer("a"), a.stride).named("a"), "m": M, "blocks": problem.k // BLOCK}
+    grid = cover(geometry.QUANTIZE_TILE, M, problem.k // BLOCK)
+    if scales:
+        arguments |= Rows(Pointer("a_scale"), scales.stride).named("a_scale")
+        arguments |= {"shuffled": int(scales.shuffled), **dst.named("out")}
+        return launch(CDNA3.name("expand"), grid, arguments)
+    arguments |= {"a_dtype": DTYPE_CODES[a.format], **dst.named("packed")}
+    arguments |= rounding_to(problem.precision, problem.rounding)
+    return launch(CDNA3.name("convert"), grid, arguments)
 
 
 def round_to_bf16(src: Rows, dst: Rows, *, columns: int) -> Launch:
@@ -89,6 +129,7 @@ def copy(
     row_bytes: int,
     padded_rows: Count | None = None,
     padded_row_bytes: int | None = None,
+    chip: Chip = CDNA4,
 ) -> Launch:
     """Copies `src` and pads it with zeros. Pointers, strides and widths are multiples of 16."""
     padded_rows, padded_row_bytes = padded_rows or rows, padded_row_bytes or row_bytes
@@ -100,7 +141,9 @@ def copy(
         "padded_rows": padded_rows,
         "padded_row_bytes": padded_row_bytes,
     }
-    return launch("copy", cover(geometry.COPY_TILE, padded_rows, padded_row_bytes), arguments)
+    return launch(
+        chip.name("copy"), cover(geometry.COPY_TILE, padded_rows, padded_row_bytes), arguments
+    )
 
 
 def pad_scales(
@@ -127,6 +170,7 @@ def epilogue(
     splits: int = 1,
     split_stride: int = 0,
     chunk: Chunk = Chunk(),  # noqa: B008
+    chip: Chip = CDNA4,
 ) -> Launch:
     """`out = alpha * (the sum of src's splits) + beta * bias`. `src` may be `out` itself.
 
@@ -141,7 +185,8 @@ def epilogue(
         "splits": splits,
     }
     if src_format == "fp32":
-        return launch("reduce", cover(geometry.REDUCE_TILE, chunk.rows, problem.n), arguments)
+        grid = cover(geometry.REDUCE_TILE, chunk.rows, problem.n)
+        return launch(chip.name("reduce"), grid, arguments)
     return launch("epilogue", cover(geometry.EPILOGUE_TILE, chunk.rows, problem.n), arguments)
 
 

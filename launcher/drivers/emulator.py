@@ -10,9 +10,10 @@ import numpy as np
 import torch
 
 from f4gemm import emulator
-from f4gemm._errors import ArgumentError
+from f4gemm._errors import ArgumentError, LaunchError
 from f4gemm.emulator.memory import POISON_BYTE
-from f4gemm.gpus import GPUS
+from f4gemm.emulator.program import load_program
+from f4gemm.gpus import DEFAULT_ARCH, GPUS
 from f4gemm.launcher.drivers.protocol import Arguments, Enqueue, torch_cpu
 from f4gemm.plan.launches import Dim3, Kernel, Launch, Plan, Pointer
 
@@ -28,8 +29,8 @@ class Executed(NamedTuple):
 class EmulatorDriver:
     """Stricter than a GPU: inputs are read-only, and all memory ends at its last byte."""
 
-    def __init__(self) -> None:
-        self.device = next(gpu.device for gpu in GPUS.values() if gpu.emulated)
+    def __init__(self, arch: str = DEFAULT_ARCH) -> None:
+        self.device = GPUS[arch].device
         self.torch_device = torch_cpu()._replace(empty=poisoned)
         self.executed: deque[Executed] = deque(maxlen=64)  # the latest launches
         self.seed: int | None = None  # for a random order of workgroups and waves
@@ -38,7 +39,7 @@ class EmulatorDriver:
     def prepare(self, plan: Plan, launch: Launch, arguments: Arguments) -> Enqueue:
         kernel = launch.kernel
         if kernel not in self._images:
-            self._images[kernel] = kernel.image()
+            self._images[kernel] = self._load(kernel)
         image = self._images[kernel]
 
         def enqueue(m: int, grid: Dim3, _stream: int) -> None:
@@ -48,6 +49,15 @@ class EmulatorDriver:
             self.executed.append(Executed(launch, stats))
 
         return enqueue
+
+    def _load(self, kernel: Kernel) -> bytes:
+        code_object, _ = load_program(image := kernel.image())
+        if code_object.target != self.device.arch:
+            raise LaunchError(
+                f"{kernel.symbol} is built for {code_object.target}, and the emulator is a "
+                f"{self.device.arch}"
+            )
+        return image
 
 
 def poisoned(shape: tuple[int, ...], strides: tuple[int, ...], dtype: torch.dtype) -> torch.Tensor:

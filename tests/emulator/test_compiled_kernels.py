@@ -20,7 +20,7 @@ tl = pytest.importorskip("triton.language")
 pytest.importorskip("rocm.llvm")
 
 
-def run(kernel, arrays, **options):
+def run(kernel, arrays, arch="gfx950", **options):
     from triton.backends.compiler import GPUTarget
     from triton.compiler import ASTSource
 
@@ -29,7 +29,7 @@ def run(kernel, arrays, **options):
     signature = {n: types[a.dtype.name] for n, a in zip(kernel.arg_names, arrays, strict=True)}
     hints = {(index,): [["tt.divisibility", 16]] for index in range(len(arrays))}
     source = ASTSource(kernel, signature, {}, hints)
-    built = triton.compile(source, target=GPUTarget("hip", "gfx950", 64), options=options)
+    built = triton.compile(source, target=GPUTarget("hip", arch, 64), options=options)
     buffers = [
         emulator.Buffer(name, index + 1 << 33, array.view(np.uint8).ravel())
         for index, (name, array) in enumerate(zip(kernel.arg_names, arrays, strict=True))
@@ -141,3 +141,17 @@ def test_a_product_with_fp4_weights(a_format, side):
     expected = values @ dequantize(b, b_scale).T
     expected[:, 3] = np.nan
     np.testing.assert_array_equal(out, expected)
+
+
+@triton.jit
+def plain_dot(a, b, out):
+    tl.store(tile(out, 64), tl.dot(tl.load(tile(a, 64)), tl.load(tile(b, 64)).T))
+
+
+@pytest.mark.parametrize("side", [16, 32])
+def test_a_bf16_product_on_gfx942(side):
+    a, b = np.random.default_rng(0).integers(-15, 16, (2, 64, 64))
+    operands, out = [each.astype(ml_dtypes.bfloat16) for each in (a, b)], np.zeros((64, 64), "f4")
+    assembly = run(plain_dot, [*operands, out], "gfx942", matrix_instr_nonkdim=side)
+    assert f"v_mfma_f32_{side}x{side}x{256 // side}_bf16" in assembly
+    np.testing.assert_array_equal(out, a @ b.T)

@@ -49,6 +49,11 @@ def test_exp_is_a_power_of_two_and_never_subnormal():
     assert powers == [ONE, 0x3FB504F3, 1 << 23, 0, 0x7F800000]
 
 
+def test_rsq():
+    roots = [one("v_rsq_f32 v20, v10", x) for x in (1.0, 0.5, 0.0, float("inf"))]
+    assert roots == [ONE, 0x3FB504F3, 0x7F800000, 0]
+
+
 def test_fma_rounds_once():
     # The product is a tie that float64 cannot tell from the sum.
     assert one("v_fma_f32 v20, v10, v10, v11", 1 + 2.0**-12, 2.0**-90) == ONE + 2**12 + 1

@@ -130,7 +130,9 @@ def test_aiters_objects_have_no_hazard(name):
     assert hazards(need_aiter()[name].image()) == []
 
 
-@pytest.mark.parametrize("name", ["fused_16x32_a16", "packed_16x32", "tiled_64x128_a8", "epilogue"])
+@pytest.mark.parametrize(
+    "name", ["fused_16x32_a16", "packed_16x32", "tiled_64x128_a8", "epilogue", "fused_16x32_gfx942"]
+)
 def test_each_wait_state_that_llvm_inserted_is_required(name):
     """So the rules are no weaker than LLVM's. These have no inline assembly, which LLVM pads."""
     image = built_objects()[name].image()

@@ -66,10 +66,9 @@ def test_random_code_disassembles(path):
 
 def test_another_architecture_is_read_but_not_disassembled():
     pytest.importorskip("elftools")
-    code_object = read_code_object(read_image(aiter_file("aiter_meta/hsa/gfx942/layer_norm.co")))
-    assert code_object.target == "gfx942"
-    with pytest.raises(ArgumentError, match="gfx942"):
-        disassemble(code_object)
+    image = read_image(aiter_file("aiter_meta/hsa/gfx942/layer_norm.co"))
+    with pytest.raises(ArgumentError, match="is for gfx90a; only gfx950 and gfx942"):
+        disassemble(read_code_object(image[:48] + b"\x3f" + image[49:]))
 
 
 def test_every_truncation_is_refused(path):

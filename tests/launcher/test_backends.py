@@ -64,6 +64,7 @@ def test_a_backend_must_exist_and_suit_the_device():
     ("rocm", "properties", "expected"),
     [
         ("7.0", {"gcnArchName": "gfx950:sramecc+:xnack-", "major": 9, "minor": 5}, "hip"),
+        ("7.0", {"gcnArchName": "gfx942:sramecc+:xnack-", "major": 9, "minor": 4}, "hip"),
         ("7.0", {"gcnArchName": "gfx90a:sramecc+:xnack-", "major": 9, "minor": 0}, "reference"),
         (None, {"major": 9, "minor": 0}, "cuda"),
         (None, {"major": 10, "minor": 0}, "reference"),
@@ -78,7 +79,7 @@ def test_the_gpu_decides(monkeypatch, rocm, properties, expected):
 
 
 def test_another_accelerator_takes_the_reference_with_one_warning():
-    with pytest.warns(f4gemm.F4gemmWarning, match="xpu:0 is neither") as caught:
+    with pytest.warns(f4gemm.F4gemmWarning, match="xpu:0 is none of them") as caught:
         for _ in range(2):
             assert backends.driver_for(torch.device("xpu:0")) is None
     assert len(caught) == 1

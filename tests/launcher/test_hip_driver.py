@@ -162,8 +162,8 @@ def test_a_failed_load_is_reported_and_tried_again(hip):
 
 
 def test_other_and_absent_gpus_are_refused(hip):
-    with pytest.raises(f4gemm.ArgumentError, match="device 2 is a gfx942"):
-        hip.driver(2)
+    with pytest.raises(f4gemm.ArgumentError, match="device 3 is a gfx90a"):
+        hip.driver(3)
     with pytest.raises(f4gemm.LaunchError, match="device 7: hipErrorInvalidDevice"):
         hip.driver(7)
 
@@ -225,5 +225,5 @@ def test_no_hip_python():
 
 
 def test_cpu_tensors_cannot_take_the_hip_backend():
-    with f4gemm.use_backend("hip"), pytest.raises(f4gemm.ArgumentError, match=r"gfx950 GPU.* cpu"):
+    with f4gemm.use_backend("hip"), pytest.raises(f4gemm.ArgumentError, match=r"gfx942 GPU.* cpu"):
         f4gemm.quantize(torch.zeros(1, 32))

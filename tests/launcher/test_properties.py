@@ -40,7 +40,8 @@ def kernels(arch, precision):
         return st.sampled_from(sorted({config.kernel for config in configs})[::7])
     families = {kernel.family: name for name, kernel in reversed(catalog.installed().items())}
     theirs = list(families.values()) if precision == "w4a4" else []
-    ours = [name for name, (spec, *_) in GEMM_KERNELS.items() if spec.precision == precision]
+    specs = [spec for spec, *_ in GEMM_KERNELS.values() if spec.chip.arch == (arch or "gfx950")]
+    ours = [spec.kernel for spec in specs if spec.precision == precision]
     return st.sampled_from(theirs + ours)
 
 

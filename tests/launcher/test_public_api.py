@@ -25,7 +25,7 @@ FUNCTIONS = {
         "(A, B, A_scale, B_scale, out, kernelName='', bias=None, alpha=1.0, beta=0.0, "
         "bpreshuffle=True, log2_k_split=None)"
     ),
-    "use_backend": "(name)",
+    "use_backend": "(name, arch=None)",
     "explain": (
         "(m, n, k, *, op='quant_gemm', arch='gfx950', tables=None, precision='w4a4', "
         "experts=0, top_k=0)"

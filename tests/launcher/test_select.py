@@ -135,7 +135,7 @@ def test_the_stated_limits_can_be_planned(arch, op, shape):
         ({"k": 48}, "k is 48; pass a multiple of 32"),
         ({"k": 1 << 21}, "1,048,576"),
         ({"op": "matmul"}, "op is 'matmul'"),
-        ({"arch": "gfx942"}, "arch is 'gfx942'"),
+        ({"arch": "gfx90a"}, "arch is 'gfx90a'"),
         ({"tables": "table.csv"}, "list of CSV paths"),
     ],
 )

@@ -24,6 +24,7 @@ static const struct {
     {"gfx950:sramecc+:xnack-", 256},
     {"gfx950:sramecc+:xnack-", 128},  // half of a partitioned card
     {"gfx942:sramecc+:xnack-", 304},
+    {"gfx90a:sramecc+:xnack-", 104},
 };
 enum { DEVICE_COUNT = sizeof devices / sizeof devices[0] };
 

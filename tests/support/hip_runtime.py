@@ -4,7 +4,7 @@
         f4gemm.quant_gemm(...)              # on CPU tensors
         runtime.launches, runtime.loads
 
-Devices 0 and 1 are gfx950s with 256 and 128 compute units; device 2 is a gfx942.
+Devices 0 and 1 are gfx950s with 256 and 128 compute units; 2 is a gfx942, and 3 a gfx90a.
 """
 
 import atexit

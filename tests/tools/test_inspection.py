@@ -16,12 +16,15 @@ def objects():
     return need_aiter()
 
 
-def test_every_listed_kernel_can_be_dumped(objects):
+def test_every_listed_kernel_can_be_dumped(objects, monkeypatch):
+    """Less the analysis, which tests/emulator/ runs on each of them."""
+    monkeypatch.setattr("f4gemm.tools.dump._analysis", lambda *_: {})
     kernels = f4gemm("list --json").json
     assert Counter(kernel["status"] for kernel in kernels)["installed"] == 35
     assert {(kernel["source"], kernel["arch"]) for kernel in kernels} == {
         ("aiter", "gfx950"),
         ("f4gemm", "gfx950"),
+        ("f4gemm", "gfx942"),
         ("f4gemm", "sm90"),
     }
     for kernel in kernels:

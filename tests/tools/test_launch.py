@@ -282,7 +282,7 @@ def test_doctor_samples_kernels_that_must_be_compiled(monkeypatch, backend, arch
     from f4gemm.tools import self_test, targets
 
     asked, target = [], targets.Target(backend, torch.device("cuda", 0), "test")
-    monkeypatch.setattr(targets, "choose_target", lambda _: target)
+    monkeypatch.setattr(targets, "choose_target", lambda *_: target)
     monkeypatch.setattr(targets, "architecture", lambda _: arch)
     monkeypatch.setattr(targets, "driver_for", lambda _: None)
     monkeypatch.setattr(self_test, "checks", lambda _, every, precisions: asked.append(every) or ())
@@ -301,7 +301,7 @@ def test_doctor_times_ours_beside_aiters(objects, hip, monkeypatch):
 
     hip.on_launch = lambda launch: 0 if "fused_16x64" in launch.symbol else hip.execute(launch)
     target = targets.Target("hip", torch.device("cpu"), "test")
-    monkeypatch.setattr(targets, "choose_target", lambda _: target)
+    monkeypatch.setattr(targets, "choose_target", lambda *_: target)
     monkeypatch.setattr(targets, "driver_for", lambda _: None)
     monkeypatch.setattr(self_test, "checks", lambda *_: ())
     monkeypatch.setattr(trial, "open_gpu", lambda _: trial.Gpu(hip.driver(), "Test card", clock))

@@ -1,4 +1,4 @@
-"""Build the gfx950 objects and their manifest: `python -m f4gemm.gpus.cdna.source.build`.
+"""Build the AMD objects and their manifest: `python -m f4gemm.gpus.cdna.source.build`.
 
 Needs no GPU and no ROCm, but the `emulator` extra, which checks the machine code.
 The same sources and Triton give the same bytes in any folder.
@@ -7,6 +7,7 @@ The same sources and Triton give the same bytes in any folder.
 import argparse
 import dataclasses
 import hashlib
+import importlib
 import json
 import multiprocessing
 import os
@@ -14,6 +15,7 @@ import re
 import struct
 import tempfile
 from collections import Counter
+from collections.abc import Sequence
 from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 from typing import Any
@@ -22,6 +24,7 @@ import triton
 from triton.backends.compiler import GPUTarget
 from triton.experimental import gluon
 from triton.experimental.gluon._runtime import GluonASTSource
+from triton.language import constexpr
 
 from f4gemm._errors import Error, MissingDependencyError
 from f4gemm._files import replacing
@@ -42,8 +45,8 @@ class BuildError(Error):
     """An object came out of the compiler without a property that its recipe demands."""
 
 
-def build_files() -> dict[str, bytes]:
-    """The whole content of built/, by file name."""
+def build_files(names: Sequence[str] = ()) -> dict[str, bytes]:
+    """The whole content of built/, by file name. `names` limits it to those objects."""
     if triton.__version__ != TRITON_VERSION:
         raise MissingDependencyError(
             f"the objects are built with Triton {TRITON_VERSION}, and this is "
@@ -51,16 +54,28 @@ def build_files() -> dict[str, bytes]:
         )
     workers = min(len(os.sched_getaffinity(0)), 8)
     with ProcessPoolExecutor(workers, multiprocessing.get_context("spawn")) as pool:
-        built = list(pool.map(_build_nth, range(len(recipes()))))
-    manifest = {"triton": TRITON_VERSION, "objects": [dataclasses.asdict(obj) for obj, _ in built]}
+        built = list(pool.map(_build_named, names or [each.name for each in recipes()]))
+    objects = [dataclasses.asdict(obj) for obj, _ in built]
+    manifest = {"triton": TRITON_VERSION, "sources": sources_digest(), "objects": objects}
     text = json.dumps(manifest, indent=1)
     text = re.sub(r"\[[^][{}]+\]", lambda row: json.dumps(json.loads(row[0])), text)  # one a line
     return {obj.file_name: image for obj, image in built} | {MANIFEST: f"{text}\n".encode()}
 
 
-def _build_nth(index: int) -> tuple[BuiltObject, bytes]:
+def sources_digest() -> str:
+    """Of this folder's files, and of the constants that the kernels take from elsewhere."""
+    digest = hashlib.sha256(INTRINSICS.read_bytes())
+    for path in sorted(Path(__file__).parent.glob("[a-z]*.py")):
+        names = vars(importlib.import_module(f"f4gemm.gpus.cdna.source.{path.stem}"))
+        constants = [each.value for each in names.values() if isinstance(each, constexpr)]
+        numbers = [each for each in constants if isinstance(each, int | float)]
+        digest.update(path.read_bytes() + repr(numbers).encode())
+    return digest.hexdigest()
+
+
+def _build_named(name: str) -> tuple[BuiltObject, bytes]:
     """A recipe cannot be pickled, so a worker finds its own."""
-    return build_object(recipes()[index])
+    return build_object(next(each for each in recipes() if each.name == name))
 
 
 def build_object(recipe: Recipe) -> tuple[BuiltObject, bytes]:
@@ -88,6 +103,7 @@ def build_object(recipe: Recipe) -> tuple[BuiltObject, bytes]:
     }
     obj = BuiltObject(
         name=recipe.name,
+        arch=recipe.chip.arch,
         symbol=symbol,
         sha256=hashlib.sha256(image).hexdigest(),
         threads=recipe.waves * LANES,
@@ -121,7 +137,7 @@ def _compile(recipe: Recipe, symbol: str) -> Any:
     with tempfile.TemporaryDirectory() as empty, knobs.cache.scope(), knobs.compilation.scope():
         knobs.cache.dir = empty
         knobs.compilation.disable_line_info = True
-        return triton.compile(source, GPUTarget("hip", "gfx950", LANES), options)
+        return triton.compile(source, GPUTarget("hip", recipe.chip.arch, LANES), options)
 
 
 def _parameters(recipe: Recipe, kernel: KernelInfo) -> tuple[Parameter, ...]:
@@ -173,7 +189,7 @@ def main(arguments: list[str] | None = None) -> None:
             stale.unlink()
     for entry in json.loads(files[MANIFEST])["objects"]:
         facts = {"lds_bytes": entry["lds_bytes"], **entry["report"]}
-        print(f"{entry['name']:22}", *(f"{key}={value}" for key, value in facts.items()))
+        print(f"{entry['name']:28}", *(f"{key}={value}" for key, value in facts.items()))
 
 
 if __name__ == "__main__":

@@ -17,6 +17,7 @@ from f4gemm.gpus.cdna.source import (
     mx,
     operands,
     routing,
+    software,
 )
 from f4gemm.gpus.cdna.source.movers import tile_origin
 from f4gemm.gpus.cdna.source.operands import consecutive
@@ -123,6 +124,7 @@ def gate_up(
     weights_dtype,
     row_weights,
     places,
+    bits,  # to which the result is quantized, if that is fewer than the product's
     SPEC: gl.constexpr,
     BY_SLOT: gl.constexpr,
 ):
@@ -166,17 +168,17 @@ def gate_up(
     base, column, exists = _gate_then_up(column, columns)
     addend = (bias + expert * bias_stride, 0, base + column, exists, bias_dtype)
     totals = _biased_totals(pipeline, blocks, carry, addend, PAIRED_SUMS, SPEC)
-    function = (activation, first, second, limit)
+    function, rounding = (activation, first, second, limit), (x_dtype, bits, carry)
     target = (out, out_stride, out_scale, end_row, tile_column * (SPEC.columns // 64), n // 64)
     if SPEC.tiled:
         totals = totals.permute(1, 0, 2).reshape(SPEC.rows, SPEC.columns)
     if SPEC.wide:  # half at a time, or the registers would not hold it
         HALF: gl.constexpr = SPEC.rows // 2
         top, bottom = gl.split(totals.reshape(2, HALF, SPEC.columns).permute(1, 2, 0))
-        _store_hidden(_activated(top, function), first_row, x_dtype, carry, target, SPEC)
-        _store_hidden(_activated(bottom, function), first_row + HALF, x_dtype, carry, target, SPEC)
+        _store_hidden(_activated(top, function), first_row, rounding, target, SPEC)
+        _store_hidden(_activated(bottom, function), first_row + HALF, rounding, target, SPEC)
     else:
-        _store_hidden(_activated(totals, function), first_row, x_dtype, carry, target, SPEC)
+        _store_hidden(_activated(totals, function), first_row, rounding, target, SPEC)
 
 
 @gluon.jit
@@ -229,20 +231,30 @@ def _activated(totals, function):
 
 
 @gluon.jit
-def _store_hidden(hidden, first_row, x_dtype, carry, target, SPEC: gl.constexpr):
+def _store_hidden(hidden, first_row, rounding, target, SPEC: gl.constexpr):
     out, stride, scales, end_row, first_block, blocks = target
+    x_dtype, bits, carry = rounding
     tile = (first_row, end_row, first_block, blocks)
-    if SPEC.bits == 16:
-        values = hidden.to(gl.float16 if SPEC.a_format == "fp16" else gl.bfloat16)
-        _store_blocks(values, out, stride, *tile)
-    else:
-        if x_dtype == epilogue.BF16:
-            hidden = hidden.to(gl.bfloat16).to(gl.float32)
-        elif x_dtype == epilogue.FP16:
-            hidden = hidden.to(gl.float16).to(gl.float32)
-        codes, block_scales = mx.quantize(mx.paired(hidden), carry, "fp32", SPEC.bits)
+    if SPEC.bits < 16:
+        codes, block_scales = mx.quantize(_pairs_as(hidden, x_dtype), carry, "fp32", SPEC.bits)
         _store_blocks(codes, out, stride, *tile)
         _store_blocks(gl.expand_dims(block_scales, 2), scales, blocks, *tile)
+    elif SPEC.takes_rounded and bits < 16:
+        pairs, _ = software.rounded(_pairs_as(hidden, x_dtype), carry, "fp32", bits)
+        _store_blocks(pairs, out, stride, *tile)
+    else:
+        values = hidden.to(gl.float16 if SPEC.a_format == "fp16" else gl.bfloat16)
+        _store_blocks(values, out, stride, *tile)
+
+
+@gluon.jit
+def _pairs_as(values, dtype):
+    """Pairs of float32, with the precision of `dtype`."""
+    if dtype == epilogue.BF16:
+        values = values.to(gl.bfloat16).to(gl.float32)
+    elif dtype == epilogue.FP16:
+        values = values.to(gl.float16).to(gl.float32)
+    return mx.paired(values)
 
 
 @gluon.jit

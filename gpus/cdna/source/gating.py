@@ -8,6 +8,7 @@ from triton.experimental.gluon import language as gl
 from f4gemm.gpus.cdna.source import hardware
 from f4gemm.quant.activations import Gating
 
+SILU = gl.constexpr(Gating("silu").code)
 GELU_TANH = gl.constexpr(Gating("gelu_tanh").code)
 SWIGLU_OAI = gl.constexpr(Gating("swiglu_oai").code)
 SITU = gl.constexpr(Gating("situ").code)

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from typing import Literal, NamedTuple
 
-from f4gemm.quant.constants import BLOCK, Precision
+from f4gemm.quant.constants import BLOCK, PRECISIONS, Precision
 
 Kind = Literal["fused", "packed", "tiled"]
 
@@ -26,6 +26,21 @@ GRID_Y = 1 << 15
 DTYPE_CODES = {"bf16": 1, "fp16": 2, "fp32": 3}
 
 
+@dataclass(frozen=True)
+class Chip:
+    arch: str
+    mx: bool  # it converts and multiplies MXFP4 and MXFP8; otherwise every product is bf16's
+    bf16_depth: int  # the K of its bf16 matrix instruction
+    suffix: str  # in the names of its objects
+
+    def name(self, stem: str) -> str:
+        return stem + self.suffix
+
+
+CDNA4 = Chip("gfx950", mx=True, bf16_depth=32, suffix="")
+CDNA3 = Chip("gfx942", mx=False, bf16_depth=16, suffix="_gfx942")
+
+
 class Tile(NamedTuple):
     """What one workgroup covers."""
 
@@ -40,16 +55,22 @@ ZERO_TILE = Tile(4, 512)
 EPILOGUE_TILE = Tile(1, 2048)
 REDUCE_TILE = Tile(1, 256)
 COMBINE_TILE = Tile(1, 1024)
+SILU_MUL_TILE = Tile(1, 128)  # columns are blocks
+NORM_BLOCKS = (128, 256, 512)  # the longest row that each of the norm's objects holds
 
 TILE_WORDS = 4  # an entry of a table of row tiles: expert, first row, end row, and one unused
 
 
-_ACTIVATION_BITS: dict[Precision, int] = {"w4a4": 4, "w4a8": 8, "w4a16": 16}
+ACTIVATION_BITS: dict[Precision, int] = {"w4a4": 4, "w4a8": 8, "w4a16": 16}
 _ELEMENT_BITS = {"fp4": 4, "fp8": 8, "bf16": 16, "fp16": 16}
 
 
-def quantizer_name(dtype: str, bits: int) -> str:
-    return f"quantize_{dtype}" if bits == 4 else f"quantize_a{bits}_{dtype}"
+def quantizer_name(dtype: str, bits: int, chip: Chip = CDNA4) -> str:
+    return chip.name(f"quantize_{dtype}" if bits == 4 else f"quantize_a{bits}_{dtype}")
+
+
+def norm_name(blocks: int) -> str:
+    return f"rms_norm_{blocks * BLOCK}"
 
 
 @dataclass(frozen=True)
@@ -61,19 +82,29 @@ class GemmSpec:
     kind: Kind
     rows: int
     columns: int
-    precision: Precision
+    precision: Precision  # of the product
     a_format: str  # of A in memory
     occupancy: int  # workgroups that a CU holds at once, which bounds the registers and LDS
+    chip: Chip = CDNA4
+
+    @property
+    def takes_rounded(self) -> bool:
+        """Whether it also runs the other precisions, on an A that was rounded to their values."""
+        return not self.chip.mx and self.a_format == "bf16"
+
+    @property
+    def precisions(self) -> tuple[Precision, ...]:
+        return PRECISIONS if self.takes_rounded else (self.precision,)
 
     @property
     def bits(self) -> int:
         """Of A in the product."""
-        return _ACTIVATION_BITS[self.precision]
+        return ACTIVATION_BITS[self.precision]
 
     @property
     def kernel(self) -> str:
-        suffix = "" if self.bits == 4 else f"_a{self.bits}"
-        return f"{self.kind}_{self.rows}x{self.columns}{suffix}"
+        suffix = f"_a{self.bits}" if self.chip.mx and self.bits > 4 else ""
+        return self.chip.name(f"{self.kind}_{self.rows}x{self.columns}{suffix}")
 
     @property
     def name(self) -> str:
@@ -116,6 +147,10 @@ def _kernel(
     return [GemmSpec(kind, rows, columns, precision, *each) for each in occupancy.items()]
 
 
+def _gfx942(kind: Kind, rows: int, columns: int, **occupancy: int) -> list[GemmSpec]:
+    return [GemmSpec(kind, rows, columns, "w4a16", *each, CDNA3) for each in occupancy.items()]
+
+
 # By name, the objects of each kernel. Its formats of A are given with their occupancy.
 GEMM_KERNELS = {
     specs[0].kernel: specs
@@ -142,6 +177,11 @@ GEMM_KERNELS = {
         _kernel("fused", 32, 64, "w4a16", bf16=2, fp16=2),
         _kernel("tiled", 64, 128, "w4a16", bf16=2, fp16=2),
         _kernel("tiled", 64, 256, "w4a16", bf16=2),
+        _gfx942("fused", 16, 32, bf16=3),
+        _gfx942("fused", 16, 64, bf16=2, fp16=2),
+        _gfx942("fused", 32, 64, bf16=2),
+        _gfx942("tiled", 64, 128, bf16=2, fp16=1),
+        _gfx942("tiled", 128, 128, bf16=1),
     )
 }
 GEMM_SPECS = {spec.name: spec for specs in GEMM_KERNELS.values() for spec in specs}
@@ -164,6 +204,11 @@ class StackSpec(NamedTuple):
         return 1 if self.role == "slot_gate_up" else self.gemm.rows
 
     @property
+    def precisions(self) -> tuple[Precision, ...]:
+        """With no sort, no launch comes before it that could round A."""
+        return (self.gemm.precision,) if self.role == "slot_gate_up" else self.gemm.precisions
+
+    @property
     def kernel(self) -> str:
         """A whole layer's kernel is named after its first GEMM."""
         op = "grouped" if self.role == "grouped" else "experts"
@@ -184,11 +229,14 @@ _SORTED_TILES = (
     *_kernel("fused", 16, 64, "w4a16", bf16=3, fp16=2),
     *_kernel("tiled", 64, 128, "w4a16", bf16=2, fp16=2),
     *_kernel("tiled", 64, 256, "w4a16", bf16=2),
+    *_gfx942("fused", 16, 64, bf16=2, fp16=2),
+    *_gfx942("tiled", 64, 128, bf16=2, fp16=1),
 )
 _SLOT_TILES = (
     *_kernel("fused", 16, 64, "w4a4", bf16=4, fp16=4),
     *_kernel("fused", 16, 64, "w4a8", bf16=3, fp16=3),
     *_kernel("fused", 16, 64, "w4a16", bf16=3, fp16=2),
+    *_gfx942("fused", 16, 64, bf16=2, fp16=2),
 )
 STACK_SPECS = {
     spec.name: spec

@@ -7,13 +7,11 @@ for another. One more takes what belongs to no expert, and all after it convert 
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 
-from f4gemm.gpus.cdna.source import epilogue, geometry, hardware, quantizer, routing
+from f4gemm.gpus.cdna.source import geometry, hardware, quantizer, routing
 from f4gemm.plan.experts import MAX_EXPERTS
 
 IDS_IN_FLIGHT = gl.constexpr(4)  # in each lane
 MOST_EXPERTS = gl.constexpr(MAX_EXPERTS)
-ROWS = gl.constexpr(geometry.QUANTIZE_TILE.rows)
-BLOCKS = gl.constexpr(geometry.QUANTIZE_TILE.columns)
 THREADS = gl.constexpr(8 * geometry.LANES)
 EACH = gl.constexpr(hardware.blocked((1,), (64,), (8,), (0,)))
 
@@ -47,12 +45,14 @@ def group_slots(
     packed,
     packed_stride,
     scales,
+    MX: gl.constexpr,
 ):
     """Sorts the slots by expert, in two passes over the ids: one counts, and one gives out rows."""
     expert = gl.program_id(0)
     if expert > experts:
         source, target = (a, a_stride, m, blocks), (packed, packed_stride, scales)
-        _convert(expert - experts - 1, source, a_dtype, bits, carry, *target)
+        origin = _origin(expert - experts - 1, blocks)
+        quantizer.convert_tile(origin, source, a_dtype, bits, carry, *target, MX)
         return
     chosen = (ids, ids_stride, id_words, expert_map, map_length, experts)
     # [lane, the slots that it examines at once]
@@ -97,12 +97,14 @@ def group_rows(
     packed,
     packed_stride,
     scales,
+    MX: gl.constexpr,
 ):
     """For rows that are sorted already. Those past the last group get tiles of expert -1."""
     expert = gl.program_id(0)
     if expert > experts:
         source, target = (a, a_stride, m, blocks), (packed, packed_stride, scales)
-        _convert(expert - experts - 1, source, a_dtype, bits, carry, *target)
+        origin = _origin(expert - experts - 1, blocks)
+        quantizer.convert_tile(origin, source, a_dtype, bits, carry, *target, MX)
         return
     group = hardware.index(MOST_EXPERTS, 0, EACH)
     ends = hardware.load(routing.words(offsets), group, (group <= expert) & (group < experts))
@@ -153,36 +155,6 @@ def _list_tiles(expert, start, end, experts, tiles, tile_count, tile_bits):
 
 
 @gluon.jit
-def _convert(tile, source, dtype, bits, carry, packed, packed_stride, scales):
-    """Quantizes a tile of A, with plain scales. At 16 bits, rounds it from float32 to bf16."""
-    _, _, m, blocks = source
-    across = gl.cdiv(blocks, BLOCKS)
-    origin = (tile // across * ROWS, tile % across * BLOCKS)
-    arguments = origin + source + (carry, packed, packed_stride, scales, m, blocks)
-    if bits == 4:
-        _quantize(arguments, dtype, 4)
-    elif bits == 8:
-        _quantize(arguments, dtype, 8)
-    else:
-        _round_to_bf16(*origin, *source, packed, packed_stride)
-
-
-@gluon.jit
-def _quantize(arguments, dtype, BITS: gl.constexpr):
-    if dtype == epilogue.BF16:
-        quantizer.quantize_tile(*arguments, 0, "bf16", BITS, ROWS, BLOCKS)
-    elif dtype == epilogue.FP16:
-        quantizer.quantize_tile(*arguments, 0, "fp16", BITS, ROWS, BLOCKS)
-    else:
-        quantizer.quantize_tile(*arguments, 0, "fp32", BITS, ROWS, BLOCKS)
-
-
-@gluon.jit
-def _round_to_bf16(first_row, first_block, a, a_stride, m, blocks, out, out_stride):
-    FLOATS: gl.constexpr = hardware.blocked((1, 8), (2, 32), (8, 1), (1, 0))
-    row = (first_row + hardware.index(ROWS, 0, FLOATS)).to(gl.int64)
-    column = first_block * 32 + hardware.index(BLOCKS * 32, 1, FLOATS)
-    mask = (row < m) & (column < blocks * 32)
-    values = gl.load((a + row * a_stride).to(gl.pointer_type(gl.float32)) + column, mask)
-    target = (out + row * out_stride).to(gl.pointer_type(gl.bfloat16)) + column
-    gl.store(target, values.to(gl.bfloat16), mask)
+def _origin(tile, blocks):
+    across = gl.cdiv(blocks, quantizer.BLOCKS)
+    return tile // across * quantizer.ROWS, tile % across * quantizer.BLOCKS

@@ -1,4 +1,4 @@
-"""All that ties the kernels to gfx950: register layouts, buffer access and a few instructions.
+"""All that ties the kernels to CDNA: register layouts, buffer access and a few instructions.
 
 The other kernel files use only what Gluon and plain Triton have in common. The tests swap this
 file for a portable one, and run the same sources in Triton's interpreter and on NVIDIA GPUs.
@@ -141,9 +141,9 @@ def pack_fp8(p0, p1, scale, FLOAT: gl.constexpr):
 
 
 @gluon.jit
-def pack_bf16(low, high):
-    """Two float32, rounded, as a pair of bf16."""
-    return _intrinsic("intrinsics_bf16_from_fp32", (low, high))
+def permute(high, low, selectors):
+    """Each byte of `selectors` picks a byte: 0 to 3 are those of `low`, and 4 to 7 of `high`."""
+    return _intrinsic("intrinsics_permute", (high, low, gl.zeros_like(low) + selectors))
 
 
 @gluon.jit
@@ -155,14 +155,14 @@ def _unpack_byte(words, power, BYTE: gl.constexpr):
 def unpack_fp4(words, scale):
     """`words[..., 4]` of e2m1 codes, times 2 ** (scale - 127), as `[..., 16]` pairs of bf16."""
     power = _power(scale, words)
-    return _in_turn(
-        _in_turn(_unpack_byte(words, power, 0), _unpack_byte(words, power, 2)),
-        _in_turn(_unpack_byte(words, power, 1), _unpack_byte(words, power, 3)),
+    return in_turn(
+        in_turn(_unpack_byte(words, power, 0), _unpack_byte(words, power, 2)),
+        in_turn(_unpack_byte(words, power, 1), _unpack_byte(words, power, 3)),
     )
 
 
 @gluon.jit
-def _in_turn(even, odd):
+def in_turn(even, odd):
     """Entries of `even` and `odd` alternating along the last axis."""
     LAST: gl.constexpr = len(even.shape) - 1
     return gl.join(even, odd).reshape(even.shape[:LAST] + [2 * even.shape[LAST]])  # noqa: RUF005
@@ -176,7 +176,9 @@ def zero_sums(WAVES: gl.constexpr, ROWS: gl.constexpr, COLUMNS: gl.constexpr):
 
 @gluon.constexpr_function
 def _mfma_layout(depth):
-    return gl.amd.AMDMFMALayout(4, [16, 16, depth], transposed=True, warps_per_cta=[4, 1, 1])
+    """Results lie alike for every depth. 16 is gfx942's instruction, and the others gfx950's."""
+    version = 3 if depth == 16 else 4
+    return gl.amd.AMDMFMALayout(version, [16, 16, depth], transposed=True, warps_per_cta=[4, 1, 1])
 
 
 @gluon.constexpr_function
@@ -191,9 +193,9 @@ def _operand(words, SIDE: gl.constexpr, DTYPE: gl.constexpr, MFMA: gl.constexpr)
     # Lanes trade words only for fp8 that they quantized: it is held in half blocks.
     words = gl.convert_layout(words, _operand_layout(gl.uint32))
     if DTYPE.is_bf16():
-        values = _in_turn(words, words >> 16).to(gl.uint16).to(DTYPE, bitcast=True)
+        values = in_turn(words, words >> 16).to(gl.uint16).to(DTYPE, bitcast=True)
     else:
-        values = _in_turn(_in_turn(words, words >> 16), _in_turn(words >> 8, words >> 24)).to(DTYPE)
+        values = in_turn(in_turn(words, words >> 16), in_turn(words >> 8, words >> 24)).to(DTYPE)
     if SIDE == 1:
         values = values.permute(0, 2, 1)
     LAYOUT: gl.constexpr = gl.DotOperandLayout(SIDE, MFMA, 8 if DTYPE.is_bf16() else 16)
@@ -201,9 +203,9 @@ def _operand(words, SIDE: gl.constexpr, DTYPE: gl.constexpr, MFMA: gl.constexpr)
 
 
 @gluon.jit
-def multiply(a, b, sums):
-    """`sums + a @ b.T` in each wave, for pairs of bf16 `[wave, row, 64]`."""
-    MFMA: gl.constexpr = _mfma_layout(32)
+def multiply(a, b, sums, DEPTH: gl.constexpr):
+    """`sums + a @ b.T` in each wave, for pairs of bf16 `[wave, row, 64]`, DEPTH of K at a time."""
+    MFMA: gl.constexpr = _mfma_layout(DEPTH)
     a, b = _operand(a, 0, gl.bfloat16, MFMA), _operand(b, 1, gl.bfloat16, MFMA)
     product = gl.amd.cdna4.mfma(a, b, gl.convert_layout(sums, MFMA, assert_trivial=True))
     return gl.convert_layout(product, sums.type.layout, assert_trivial=True)

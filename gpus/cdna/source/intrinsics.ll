@@ -1,4 +1,4 @@
-; gfx950 instructions that Triton has no operation for, linked into every kernel.
+; Instructions that Triton has no operation for. Only gfx950 has the conversions.
 ;
 ; Inline assembly would hide them from LLVM, which then could neither schedule them nor insert the
 ; wait states that the hardware needs between a conversion and a matrix instruction.
@@ -130,13 +130,10 @@ define i32 @intrinsics_bf16_from_fp4(i32 %word, float %scale, i32 %byte) alwaysi
   ret i32 %bits
 }
 
-; v_cvt_pk_bf16_f32
-define i32 @intrinsics_bf16_from_fp32(float %low, float %high) alwaysinline {
-  %one = insertelement <2 x float> poison, float %low, i32 0
-  %both = insertelement <2 x float> %one, float %high, i32 1
-  %pair = fptrunc <2 x float> %both to <2 x bfloat>
-  %bits = bitcast <2 x bfloat> %pair to i32
-  ret i32 %bits
+; v_perm_b32
+define i32 @intrinsics_permute(i32 %high, i32 %low, i32 %selectors) alwaysinline {
+  %word = call i32 @llvm.amdgcn.perm(i32 %high, i32 %low, i32 %selectors)
+  ret i32 %word
 }
 
 ; v_exp_f32 and v_rcp_f32 alone. Triton's own operations surround them with care for subnormals.

@@ -13,13 +13,13 @@ With many rows the waves are tiled: each takes a quarter of the columns, and a s
 Each loads a quarter of A's rows, and all read them from LDS. A runs a step ahead of B through two
 buffers, so a step has one barrier.
 
-The precisions differ only in `_prepare` and `_multiply`.
+The precisions and GPUs differ only in `_prepare` and `_multiply`.
 """
 
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 
-from f4gemm.gpus.cdna.source import geometry, hardware, mx, operands
+from f4gemm.gpus.cdna.source import geometry, hardware, mx, operands, software
 
 WAVES = gl.constexpr(geometry.GEMM_WAVES)
 
@@ -110,9 +110,10 @@ def _multiply(sums, a, b, b_scales, SPEC: gl.constexpr):
     if SPEC.bits < 16:
         sums = hardware.multiply_scaled(*a, _flat(b), b_scales, sums)
     else:
-        b = _interleaved(hardware.unpack_fp4(b, b_scales))
+        b = hardware.unpack_fp4(b, b_scales) if SPEC.chip.mx else software.unpack_fp4(b, b_scales)
+        b = _interleaved(b)
         for i in gl.static_range(len(a)):
-            sums = hardware.multiply(a[i], b, sums)
+            sums = hardware.multiply(a[i], b, sums, SPEC.chip.bf16_depth)
     return sums
 
 
@@ -123,7 +124,7 @@ def _flat(words):
 
 @gluon.jit
 def _interleaved(pairs):
-    """Reorders K so that each bf16 instruction takes a quarter of each of the four blocks.
+    """Reorders K so that each bf16 instruction takes a part of each of the four blocks.
 
     A lane then multiplies the block that it loaded, and nothing moves. A and B are reordered alike.
     """

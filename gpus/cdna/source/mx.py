@@ -9,10 +9,10 @@ from f4gemm.quant import constants
 NAN_SCALE = gl.constexpr(constants.NAN_SCALE)
 
 
-@gluon.jit
-def as_pairs(pointer, FLOAT: gl.constexpr):
-    """`pointer`, to integers that hold two FLOAT each: what one conversion takes."""
-    return pointer.to(gl.pointer_type(gl.uint64 if FLOAT == "fp32" else gl.uint32))
+@gluon.constexpr_function
+def pair_type(float_format):
+    """The integer that holds two such floats: what one conversion takes."""
+    return gl.uint64 if float_format == "fp32" else gl.uint32
 
 
 @gluon.jit
@@ -21,14 +21,11 @@ def quantize(pairs, carry, FLOAT: gl.constexpr, BITS: gl.constexpr):
 
     `carry` is the rounding rule. The codes of a block whose scale is 255 are arbitrary.
     """
-    TOP: gl.constexpr = 2 if BITS == 4 else 8  # the exponent of the largest code
-    largest, finite = _largest_magnitude(pairs, FLOAT)
-    scales = gl.where(finite, gl.maximum((largest + carry) >> 23, TOP) - TOP, NAN_SCALE)
-    scales = hardware.opaque(scales)
-    even, odd = _alternate(pairs)
+    scales = hardware.opaque(block_scales(pairs, carry, FLOAT, 2 if BITS == 4 else 8))
+    even, odd = alternate(pairs)
     if BITS == 4:
-        p0, p2 = _alternate(even)
-        p1, p3 = _alternate(odd)
+        p0, p2 = alternate(even)
+        p1, p3 = alternate(odd)
         words = hardware.pack_fp4(p0, p1, p2, p3, scales, FLOAT)
     else:
         words = hardware.pack_fp8(even, odd, scales, FLOAT)
@@ -36,14 +33,47 @@ def quantize(pairs, carry, FLOAT: gl.constexpr, BITS: gl.constexpr):
 
 
 @gluon.jit
+def block_scales(pairs, carry, FLOAT: gl.constexpr, top):
+    """`top` is the exponent of the largest code."""
+    largest, finite = _largest_magnitude(pairs, FLOAT)
+    return gl.where(finite, gl.maximum((largest + carry) >> 23, top) - top, NAN_SCALE)
+
+
+@gluon.jit
+def widen(pairs, FLOAT: gl.constexpr):
+    """The first and the second of each pair, as float32."""
+    if FLOAT == "fp16":
+        low, high = _from_fp16(pairs), _from_fp16(pairs >> 16)
+    elif FLOAT == "bf16":
+        low, high = _from_bits(pairs << 16), _from_bits(pairs & 0xFFFF_0000)
+    else:
+        low, high = _from_bits(pairs), _from_bits(pairs >> 32)
+    return low, high
+
+
+@gluon.jit
+def narrow(low, high, DTYPE: gl.constexpr):
+    """Two float32, rounded, as a pair of a 16-bit DTYPE."""
+    upper = high.to(DTYPE).to(gl.uint16, bitcast=True).to(gl.uint32) << 16
+    return upper | low.to(DTYPE).to(gl.uint16, bitcast=True)
+
+
+@gluon.jit
+def upper_halves(low, high):
+    """Two float32, truncated, as a pair of bf16."""
+    low, high = low.to(gl.uint32, bitcast=True), high.to(gl.uint32, bitcast=True)
+    return hardware.permute(high, low, 0x0706_0302)
+
+
+@gluon.jit
 def paired(values):
     """Float32 `[..., 2 n]` as `pairs[..., n]`."""
-    low, high = _alternate(values.to(gl.uint32, bitcast=True))
+    low, high = alternate(values.to(gl.uint32, bitcast=True))
     return high.to(gl.uint64) << 32 | low
 
 
 @gluon.jit
-def _alternate(values):
+def alternate(values):
     """The even and the odd entries of the last axis."""
     LAST: gl.constexpr = len(values.shape) - 1
     return gl.split(values.reshape(values.shape[:LAST] + [values.shape[LAST] // 2, 2]))  # noqa: RUF005
@@ -66,6 +96,11 @@ def _largest_magnitude(pairs, FLOAT: gl.constexpr):
 
 
 @gluon.jit
+def _from_bits(bits):
+    return bits.to(gl.uint32).to(gl.float32, bitcast=True)
+
+
+@gluon.jit
 def _from_fp16(bits):
     return bits.to(gl.uint16).to(gl.float16, bitcast=True).to(gl.float32)
 
@@ -76,12 +111,14 @@ def split_fp16(pairs):
 
     The fp16 matrix instruction would need fp16 weights, which hold few of e8m0's scales.
     """
-    low, high = _from_fp16(pairs), _from_fp16(pairs >> 16)
-    rounded = hardware.pack_bf16(low, high)
-    low -= (rounded << 16).to(gl.float32, bitcast=True)
-    high -= (rounded & 0xFFFF_0000).to(gl.float32, bitcast=True)
-    # No remainder is below -256. Infinity leaves NaN, which `maximum` turns into a number.
-    return rounded, hardware.pack_bf16(gl.maximum(low, -256.0), gl.maximum(high, -256.0))
+    low, high = widen(pairs, "fp16")
+    return upper_halves(low, high), upper_halves(_remainder(low), _remainder(high))
+
+
+@gluon.jit
+def _remainder(x):
+    """What truncating to bf16 loses: never as low as -256, which replaces an infinity's NaN."""
+    return gl.maximum(x - _from_bits(x.to(gl.uint32, bitcast=True) & 0xFFFF_0000), -256.0)
 
 
 @gluon.jit

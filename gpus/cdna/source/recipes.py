@@ -6,8 +6,19 @@ from typing import Any
 
 from triton.experimental.gluon import language as gl
 
-from f4gemm.gpus.cdna.source import epilogue, experts, gemm, geometry, grouping, movers, quantizer
-from f4gemm.gpus.cdna.source.geometry import GemmSpec, StackSpec, Tile
+from f4gemm.gpus.cdna.source import (
+    epilogue,
+    experts,
+    gemm,
+    geometry,
+    grouping,
+    movers,
+    mx,
+    producers,
+    quantizer,
+    software,
+)
+from f4gemm.gpus.cdna.source.geometry import CDNA3, CDNA4, Chip, GemmSpec, StackSpec, Tile
 
 _DTYPES = {"bf16": gl.bfloat16, "fp16": gl.float16, "fp32": gl.float32}
 _CONVERSIONS = {"bf16": "bf16", "fp16": "f16", "fp32": "f32"}
@@ -27,6 +38,7 @@ class Recipe:
     waves_per_simd: int = 8  # that the registers must allow
     max_lds_bytes: int = 0
     barriers: int = 0  # exactly, since the emulator would not notice a missing one
+    chip: Chip = CDNA4
 
     def signature(self) -> dict[str, str]:
         """Triton's type for every argument, in order."""
@@ -38,8 +50,19 @@ def recipes() -> list[Recipe]:
     return [
         *map(_gemm, geometry.GEMM_SPECS.values()),
         *map(_stack_gemm, geometry.STACK_SPECS.values()),
-        _grouping("group_slots", grouping.group_slots, barriers=7),
-        _grouping("group_rows", grouping.group_rows, barriers=5),
+        *_on(CDNA4, *_common(CDNA4), *_around_aiter(), *(_quantizer(d, 8, CDNA4) for d in _DTYPES)),
+        *_on(CDNA3, *_common(CDNA3), *_to_bf16()),
+    ]
+
+
+def _on(chip: Chip, *recipes: Recipe) -> list[Recipe]:
+    return [replace(each, name=chip.name(each.name), chip=chip) for each in recipes]
+
+
+def _common(chip: Chip) -> list[Recipe]:
+    return [
+        _grouping("group_slots", grouping.group_slots, chip, barriers=7),
+        _grouping("group_rows", grouping.group_rows, chip, barriers=5),
         Recipe(
             "combine",
             experts.combine,
@@ -48,9 +71,10 @@ def recipes() -> list[Recipe]:
             aligned=("shares", "shares_stride"),
             requires={"buffer_load_dwordx2": 16, "buffer_load_dwordx4": 8},
         ),
-        *(_quantizer(dtype, bits) for bits in (4, 8) for dtype in _DTYPES),
+        *(_quantizer(dtype, 4, chip) for dtype in _DTYPES),
+        *(_norm(blocks, chip) for blocks in geometry.NORM_BLOCKS),
+        _producer("silu_mul", producers.silu_mul, geometry.SILU_MUL_TILE.columns, chip, loads=2),
         _reduce("reduce", geometry.REDUCE_TILE, "fp32", splits_in_flight=8),
-        _reduce("epilogue", geometry.EPILOGUE_TILE, "bf16", splits_in_flight=1),
         Recipe(
             "copy",
             movers.copy,
@@ -59,6 +83,12 @@ def recipes() -> list[Recipe]:
             aligned=("src", "src_stride", "row_bytes", "dst", "dst_stride", "padded_row_bytes"),
             requires={"global_load_dwordx4": 2, "global_store_dwordx4": 2},
         ),
+    ]
+
+
+def _around_aiter() -> list[Recipe]:
+    return [
+        _reduce("epilogue", geometry.EPILOGUE_TILE, "bf16", splits_in_flight=1),
         Recipe(
             "zero", movers.zero, _tile(geometry.ZERO_TILE), _typed(pointer="dst", i64="dst_stride")
         ),
@@ -67,6 +97,20 @@ def recipes() -> list[Recipe]:
             movers.pad_scales,
             _tile(geometry.PAD_SCALES_TILE),
             _typed(pointer="src dst"),
+        ),
+    ]
+
+
+def _to_bf16() -> list[Recipe]:
+    return [
+        _converting("convert", quantizer.convert, {"MX": False}),
+        Recipe(
+            "expand",
+            quantizer.expand,
+            {},
+            _typed(pointer="a a_scale out", i64="a_stride out_stride"),
+            aligned=("a", "a_stride", "out", "out_stride"),
+            requires={"global_load_dwordx4": 1, "global_store_dwordx4": 4},
         ),
     ]
 
@@ -84,8 +128,10 @@ def _gemm(spec: GemmSpec) -> Recipe:
         LOADS_IN_FLIGHT: a_loads + across + scale_loads,  # a whole step's, while another computes
     }
     if spec.bits == 16:
-        requires["v_mfma_f32_16x16x32_bf16"] = copies * down * across * 4 * spec.a_terms
-        requires["v_cvt_scalef32_pk_bf16_fp4"] = copies * across * 16
+        depth = spec.chip.bf16_depth
+        products = copies * down * across * spec.a_terms
+        requires[f"v_mfma_f32_16x16x{depth}_bf16"] = products * 128 // depth
+        requires["v_cvt_scalef32_pk_bf16_fp4"] = copies * across * 16 * spec.chip.mx
     else:
         requires["v_mfma_scale_f32_16x16x128_f8f6f4"] = copies * down * across
         if not spec.a_scaled:
@@ -118,6 +164,7 @@ def _gemm(spec: GemmSpec) -> Recipe:
         waves_per_simd=spec.occupancy,
         max_lds_bytes=lds_bytes,
         barriers=copies if spec.tiled else 1,
+        chip=spec.chip,
     )
 
 
@@ -156,32 +203,52 @@ def _stack_gemm(stacked: StackSpec) -> Recipe:
     )
 
 
-def _grouping(name: str, source: Any, barriers: int) -> Recipe:
+def _converting(name: str, source: Any, constants: Mapping[str, object]) -> Recipe:
+    """A kernel that converts tiles of A, whatever else it does."""
+    pointers = f"{_ROUTING} offsets a packed scales"
+    types = _typed(pointer=pointers, i64="a_stride packed_stride", u32="carry")
+    aligned = ("a", "a_stride", "packed", "packed_stride")
+    return Recipe(name, source, constants, types, aligned, waves=8)
+
+
+def _grouping(name: str, source: Any, chip: Chip, barriers: int) -> Recipe:
+    converting = _converting(name, source, {"MX": chip.mx})
+    return replace(converting, waves_per_simd=4, max_lds_bytes=256, barriers=barriers)
+
+
+def _quantizer(dtype: str, bits: int, chip: Chip) -> Recipe:
+    constants = {"FLOAT": dtype, "BITS": bits, "ENCODE": (mx if chip.mx else software).quantize}
+    requires = {
+        "global_load_dwordx4": 4 if dtype == "fp32" else 2,
+        _conversion(dtype, bits): 8 * chip.mx,
+    }
+    converting = _converting(geometry.quantizer_name(dtype, bits), quantizer.quantize, constants)
+    return replace(converting, requires=requires)
+
+
+def _producer(name: str, source: Any, blocks: int, chip: Chip, loads: int) -> Recipe:
+    """`loads` is of 16 bytes, for each 128 blocks."""
+    types = _typed(
+        pointer="x residual weight out scales",
+        i64="x_stride residual_stride out_stride",
+        fp32="inverse_k eps weight_offset limit",
+        u32="carry",
+    )
+    aligned = ("x", "x_stride", "residual", "residual_stride", "weight", "out", "out_stride")
     return Recipe(
         name,
         source,
-        {},
-        _typed(
-            pointer=f"{_ROUTING} offsets a packed scales", i64="a_stride packed_stride", u32="carry"
-        ),
-        aligned=("a", "a_stride", "packed", "packed_stride"),
+        {"BLOCKS": blocks, "MX": chip.mx},
+        types,
+        aligned=tuple(each for each in aligned if each in source.arg_names),
         waves=8,
-        waves_per_simd=4,
-        max_lds_bytes=256,
-        barriers=barriers,
+        requires={"buffer_load_dwordx4": loads * blocks // 128},
     )
 
 
-def _quantizer(dtype: str, bits: int) -> Recipe:
-    return Recipe(
-        geometry.quantizer_name(dtype, bits),
-        quantizer.quantize,
-        {"FLOAT": dtype, "BITS": bits, **_tile(geometry.QUANTIZE_TILE)},
-        _typed(pointer="a packed scales", i64="a_stride packed_stride", u32="carry"),
-        aligned=("a", "a_stride", "packed", "packed_stride"),
-        waves=8,
-        requires={"global_load_dwordx4": 4 if dtype == "fp32" else 2, _conversion(dtype, bits): 8},
-    )
+def _norm(blocks: int, chip: Chip) -> Recipe:
+    norm = _producer(geometry.norm_name(blocks), producers.rms_norm, blocks, chip, loads=5)
+    return replace(norm, waves_per_simd=4 if blocks > 256 else 8, max_lds_bytes=32, barriers=2)
 
 
 def _reduce(name: str, tile: Tile, dtype: str, splits_in_flight: int) -> Recipe:

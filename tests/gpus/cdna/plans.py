@@ -5,9 +5,9 @@ import mmap
 
 import torch
 
-from f4gemm.gpus import GFX950
+from f4gemm.gpus import GFX950, find_kernel
 from f4gemm.gpus.cdna.own import OwnFamily
-from f4gemm.gpus.cdna.source.geometry import GEMM_KERNELS
+from f4gemm.gpus.cdna.source.geometry import CDNA4, GEMM_KERNELS
 from f4gemm.launcher.bind import bind
 from f4gemm.launcher.experts.validate import ExpertsTensors
 from f4gemm.plan.builder import PlanBuilder
@@ -16,7 +16,7 @@ from f4gemm.plan.launches import Buffer, Plan
 from support.operands import Case
 from support.problems import gemm_problem
 
-OWN = OwnFamily()
+OWN = OwnFamily(CDNA4)
 DTYPES = {"bf16": torch.bfloat16, "fp16": torch.float16, "fp32": torch.float32}
 DTYPE_NAMES = {dtype: name for name, dtype in DTYPES.items()}
 POISON = 0xFF
@@ -32,10 +32,19 @@ def own_ranking(problem):
     return [config for config, _ in sorted(OWN.rank(problem, GFX950.device), key=lambda x: x[1])]
 
 
-def emulate(driver, plan, m=None, **tensors):
+def build(problem, config):
+    """On the kernel's own GPU."""
+    gpu = find_kernel(config.kernel)[0]
+    assert gpu.unsupported(problem, config, gpu.device) is None
+    return gpu.build(problem, config, gpu.device)
+
+
+def emulate(driver, plan, m=None, written=(), **tensors):
     """Runs a Plan, by default for its largest M, or one Launch. Returns each launch's counts."""
     buffers = {
-        name: Buffer(lambda _, tensor=tensor: span(tensor), writable=name.startswith("out"))
+        name: Buffer(
+            lambda _, tensor=tensor: span(tensor), writable=name.startswith(("out", *written))
+        )
         for name, tensor in tensors.items()
     }
     if not isinstance(plan, Plan):

@@ -115,9 +115,16 @@ def pack_fp8(p0, p1, scale, FLOAT: tl.constexpr):
 
 
 @triton.jit
-def pack_bf16(low, high):
-    """Truncates, which the kernels allow: they keep what is lost."""
-    return low.to(tl.uint32, bitcast=True) >> 16 | high.to(tl.uint32, bitcast=True) & 0xFFFF_0000
+def permute(high, low, selectors):
+    pool, word = high.to(tl.uint64) << 32 | low, low * 0
+    for place in tl.static_range(0, 32, 8):
+        word |= (pool >> 8 * (selectors >> place & 7) & 0xFF).to(tl.uint32) << place
+    return word
+
+
+@triton.jit
+def in_turn(even, odd):
+    return tl.interleave(even, odd)
 
 
 @triton.jit
@@ -139,7 +146,7 @@ def _decode(words, scales, BITS: tl.constexpr):
 def unpack_fp4(words, scale):
     values = _decode(words, scale, 4).reshape(scale.shape[0], scale.shape[1], 4, 16, 2)
     low, high = tl.split(values)
-    return pack_bf16(low, high)
+    return low.to(tl.uint32, bitcast=True) >> 16 | high.to(tl.uint32, bitcast=True) & 0xFFFF_0000
 
 
 @triton.jit
@@ -148,7 +155,7 @@ def zero_sums(WAVES: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr):
 
 
 @triton.jit
-def multiply(a, b, sums):
+def multiply(a, b, sums, DEPTH: tl.constexpr):
     sums = tl.dot(_float(a << 16), _float(b << 16).permute(0, 2, 1), sums)
     return tl.dot(_float(a >> 16 << 16), _float(b >> 16 << 16).permute(0, 2, 1), sums)
 

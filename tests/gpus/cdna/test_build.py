@@ -1,6 +1,7 @@
 """The shipped objects are what the sources build, and the build rejects bad machine code."""
 
 import dataclasses
+import functools
 import json
 import shutil
 import subprocess
@@ -28,13 +29,31 @@ def recipe(build, name, **changes):
     return dataclasses.replace(next(r for r in build.recipes() if r.name == name), **changes)
 
 
-def test_the_shipped_objects_are_not_stale(build, tmp_path, capsys):
+def test_the_shipped_objects_were_built_from_these_sources(build):
+    """Building them all again would take minutes."""
+    recorded = json.loads((BUILT / manifest.MANIFEST).read_text())["sources"]
+    assert recorded == build.sources_digest(), "run `make objects`"
+    assert [each.name for each in build.recipes()] == list(built_objects())
+    files = {obj.file_name for obj in built_objects().values()}
+    assert {path.name for path in BUILT.iterdir()} == files | {manifest.MANIFEST}
+
+
+def test_a_constant_from_another_package_counts_as_a_source(build, monkeypatch):
+    from f4gemm.gpus.cdna.source import grouping
+
+    before = build.sources_digest()
+    monkeypatch.setattr(grouping, "MOST_EXPERTS", build.constexpr(2048))
+    assert build.sources_digest() != before
+
+
+def test_building_again_gives_the_same_bytes(build, monkeypatch, tmp_path, capsys):
+    sample = ["tiled_64x128_a8", "experts_16x64_gfx942", "rms_norm_4096", "zero"]
+    monkeypatch.setattr(build, "build_files", functools.partial(build.build_files, sample))
     (tmp_path / "f4gemm_withdrawn.co").touch()
     build.main(["--out", str(tmp_path)])
-    fresh, shipped = ({p.name: p.read_bytes() for p in d.iterdir()} for d in (tmp_path, BUILT))
-    stale = sorted(name for name in {*fresh, *shipped} if fresh.get(name) != shipped.get(name))
-    assert not stale, f"{stale} are stale: run python -m f4gemm.gpus.cdna.source.build"
-    assert capsys.readouterr().out.count("spills=0") == len(built_objects())
+    fresh = {path.name: path.read_bytes() for path in tmp_path.glob("*.co")}
+    assert fresh == {f"f4gemm_{name}.co": built_objects()[name].image() for name in sample}
+    assert capsys.readouterr().out.count("spills=0") == len(sample)
 
 
 @pytest.mark.parametrize(
@@ -74,7 +93,7 @@ def test_the_objects_are_small_and_the_emulator_knows_all_of_them(emulated):
     from f4gemm.emulator import unsupported_instructions
 
     images = [obj.image() for obj in built_objects().values()]
-    assert sum(map(len, images)) < 1_250_000
+    assert sum(map(len, images)) < 2_000_000
     assert not any(map(unsupported_instructions, images))
 
 
@@ -82,10 +101,10 @@ def test_the_objects_are_small_and_the_emulator_knows_all_of_them(emulated):
 def test_a_gemm_has_its_occupancy_and_starts_loading_without_a_wait(emulated, kernel):
     from f4gemm.hsaco.reader import read_code_object
 
-    obj = built_objects()[kernel.name]
+    obj, lds_bytes = built_objects()[kernel.name], (160 if kernel.chip.mx else 64) << 10
     descriptor = read_code_object(obj.image()).kernel(obj.symbol).descriptor
     assert kernel.occupancy * descriptor.vector_registers <= 512
-    assert kernel.occupancy * (obj.lds_bytes + descriptor.lds_bytes) <= 160 << 10
+    assert kernel.occupancy * (obj.lds_bytes + descriptor.lds_bytes) <= lds_bytes
     offsets = {parameter.name: parameter.offset for parameter in obj.arguments}
     assert offsets["scales_shuffled"] < 4 * descriptor.preloaded_dwords
 

@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import math
 
 import pytest
 import torch
@@ -11,13 +12,14 @@ from f4gemm.gpus.cdna.source.geometry import STACK_SPECS
 from f4gemm.plan.config import Config
 from f4gemm.plan.experts import ExpertsProblem
 from f4gemm.plan.problems import Operand, QuantizeProblem
+from f4gemm.plan.producers import ProducerProblem
 from f4gemm.quant import format, layouts
 from f4gemm.quant.activations import gating
 from support import blocks
 from support.experts import Layer, random_routing
 
 from . import portable
-from .plans import DTYPES, Gemm, emulate, layer_buffers, poisoned, precision_of
+from .plans import DTYPES, Gemm, build, emulate, layer_buffers, poisoned, precision_of
 
 pytest.importorskip("triton")
 
@@ -38,6 +40,7 @@ GEMMS = {
     "a8, tiled": (Config("tiled_64x128_a8", 2), (20, 130, 672, "fp16"), PLAIN),
     "a16": (Config("fused_16x32_a16"), (17, 33, 544, "bf16"), {}),
     "a16, tiled": (Config("tiled_64x128_a16"), (20, 130, 288, "fp16"), PLAIN),
+    "gfx942": (Config("fused_16x32_gfx942"), (3, 33, 160, "fp16"), {"precision": "w4a8"}),
 }
 LAYERS = {"experts_1x64_a16": "fp16", "experts_16x64": "fp32", "experts_64x128_a8": "fp16"}
 ON_HOPPER = list(GEMMS)[:4]  # two tiles: each takes seconds to compile
@@ -47,7 +50,7 @@ def gemm_job(name, device="cpu"):
     config, shape, options = GEMMS[name]
     options = {"out_dtype": "fp32", "precision": precision_of(config.kernel), **EPILOGUE, **options}
     gemm = Gemm(*shape, device=device, **options)
-    return gemm, portable.Job(GFX950.build(gemm.problem, config, DEVICE), gemm.buffers)
+    return gemm, portable.Job(build(gemm.problem, config), gemm.buffers)
 
 
 def layer_job(kernel):
@@ -63,6 +66,17 @@ def layer_job(kernel):
     )
     plan = GFX950.build(problem, Config(kernel), DEVICE)
     return layer, given, portable.Job(plan, layer_buffers(layer, *given, gate_first=True))
+
+
+def norm_job():
+    draw, operand = torch.Generator().manual_seed(0), Operand.dense("fp16", 2, 160)
+    x, residual, weight = torch.randn(3, 2, 160, generator=draw).half()
+    layout = GFX950.producers.layout("w4a8", 160)
+    given = operand, operand._replace(rows=1), operand, range(2, 3)
+    problem = ProducerProblem("rms_norm", *given, "w4a8", layout, 1e-6, 1.0, math.inf)
+    buffers = {"x": x, "weight": weight[0], "residual": residual, "out": poisoned(2, 160)}
+    buffers["out_scale"] = poisoned(*layout.scale_shape(2))
+    return portable.Job(GFX950.build_producer(problem, DEVICE), buffers)
 
 
 def quantize_job(dtype, device="cpu"):
@@ -86,6 +100,7 @@ def interpreted(tmp_path_factory):
     jobs = {name: gemm_job(name)[1] for name in GEMMS}
     jobs |= {kernel: layer_job(kernel)[2] for kernel in LAYERS}
     jobs |= {dtype: quantize_job(dtype)[0] for dtype in DTYPES}
+    jobs["norm"] = norm_job()
     results = portable.interpret(jobs.values(), tmp_path_factory.mktemp("interpreted"))
     return dict(zip(jobs, results, strict=True))
 
@@ -104,6 +119,13 @@ def test_the_interpreter_and_the_emulator_agree_on_a_gemm(emulated, interpreted,
 def test_a_layer_of_experts_in_the_interpreter(interpreted, kernel):
     layer, given, _ = layer_job(kernel)
     layer.check(interpreted[kernel]["out"], *given)
+
+
+def test_the_interpreter_and_the_emulator_agree_on_a_norm(emulated, interpreted):
+    job = norm_job()
+    emulate(emulated, job.plan, written=("residual",), **job.buffers)
+    assert all(map(torch.equal, job.buffers.values(), interpreted["norm"].values()))
+    assert job.buffers["out"].unique().numel() > 50
 
 
 @pytest.mark.parametrize("dtype", DTYPES)

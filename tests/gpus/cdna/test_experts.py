@@ -28,6 +28,11 @@ GROUPED = [name for name in STACK_SPECS if name.startswith("grouped")]
 each_precision = pytest.mark.parametrize("precision", PRECISIONS)
 
 
+def at_each_precision(names):
+    pairs = [(name, precision) for name in names for precision in STACK_SPECS[name].precisions]
+    return pytest.mark.parametrize(("name", "precision"), pairs)
+
+
 def dtype_for(spec):
     return torch.float16 if spec.gemm.a_format == "fp16" else torch.bfloat16
 
@@ -36,12 +41,12 @@ def totals(driver, counter, name):
     return sum(getattr(each.stats, counter).get(name, 0) for each in driver.executed)
 
 
-@pytest.mark.parametrize("name", LAYERS)
-def test_each_layer_kernel(emulated, name):
+@at_each_precision(LAYERS)
+def test_each_layer_kernel(emulated, name, precision):
     """Ragged everywhere. One expert has two row tiles, one has no rows, and a slot is skipped."""
     spec, gate_first = STACK_SPECS[name], LAYERS.index(name) % 2 == 1
     hidden = 288 if spec.gemm.tiled else 1056  # the main loop runs
-    layer = Layer.random(3, hidden, 160, bias=True, precision=spec.gemm.precision)
+    layer = Layer.random(3, hidden, 160, bias=True, precision=precision)
     tokens = spec.rows + 2
     x, (ids, weights) = layer.tokens(tokens, dtype_for(spec)), random_routing(tokens, 3, 2)
     ids[:, 0], ids[:, 1], ids[-2:, 1] = 2, -1, 0
@@ -49,13 +54,13 @@ def test_each_layer_kernel(emulated, name):
         layer.on("cpu", kernel=name, gate_first=gate_first)(x, ids, weights), x, ids, weights
     )
     names = [each.launch.kernel.name for each in emulated.executed]
-    assert names[:-2] == ["group_slots"] * (spec.rows > 1) + [name]
+    assert names[:-2] == [spec.gemm.chip.name("group_slots")] * (spec.rows > 1) + [name]
 
 
-@pytest.mark.parametrize("name", GROUPED)
-def test_each_grouped_kernel(emulated, name):
+@at_each_precision(GROUPED)
+def test_each_grouped_kernel(emulated, name, precision):
     spec = STACK_SPECS[name]
-    n, k, precision = spec.gemm.columns + 20, 416, spec.gemm.precision
+    n, k = spec.gemm.columns + 20, 416
     ends = [3, 3, spec.rows + 6]
     weight, bias = random_stack(3, n, k, 0), random_stack(1, 3, n, 1)[0].half()
     a = random_stack(1, ends[-1] + 2, k, 2)[0].mul(1.3).to(dtype_for(spec))
@@ -69,7 +74,8 @@ def test_each_grouped_kernel(emulated, name):
             as_multiplied(a[rows], precision) @ weight[expert].double().T + bias[expert]
         )
     torch.testing.assert_close(out.double(), expected, rtol=1e-5, atol=1e-5)
-    assert [each.launch.kernel.name for each in emulated.executed] == ["group_rows", name]
+    names = [each.launch.kernel.name for each in emulated.executed]
+    assert names == [spec.gemm.chip.name("group_rows"), name]
 
 
 @pytest.mark.parametrize("kernel", ["experts_1x64", "experts_16x64", "experts_64x128"])
@@ -137,7 +143,9 @@ def test_the_layer_through_the_hip_driver(hip, precision, tokens):
     layer.check(layer.module()(*given), *given)
 
 
-@pytest.mark.parametrize("kernel", ["experts_1x64", "experts_16x64", "experts_64x128"])
+@pytest.mark.parametrize(
+    "kernel", ["experts_1x64", "experts_16x64", "experts_64x128", "experts_64x128_gfx942"]
+)
 def test_a_random_order_of_waves_changes_no_bit_of_a_layer(emulated, kernel):
     layer = Layer.random(3, 288, 64, precision="w4a4")
     call, given = layer.on("cpu", kernel=kernel), (layer.tokens(3), *random_routing(3, 3, 2))

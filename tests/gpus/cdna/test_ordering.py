@@ -7,18 +7,19 @@ import pytest
 import torch
 
 from f4gemm.emulator import EmulationError
-from f4gemm.gpus import GFX950
 from f4gemm.launcher.probes import probe_for
 from f4gemm.plan.config import Config
 from f4gemm.plan.problems import GemmProblem
 from support import damage
+
+from .plans import precision_of
 
 RACE = r"a race on offset \d+ of LDS"
 
 
 def probe(kernel, splits=1):
     """Several workgroups, each with a trip of the main loop and both steps after it."""
-    (precision,) = GFX950.resolve(kernel)[0].precisions_of(kernel)
+    precision = precision_of(kernel)
     k = 512 if kernel.startswith("tiled") else 2048
     problem = GemmProblem.dense("quant_gemm", 17, 144, k, precision)
     return probe_for(problem, Config(kernel, splits))
@@ -30,7 +31,9 @@ def gemm_image(probe, driver):
 
 
 @pytest.mark.parametrize(
-    "config", [("fused_16x64", 2), ("packed_64x64_a8",), ("tiled_64x128_a16",)], ids=str
+    "config",
+    [("fused_16x64", 2), ("packed_64x64_a8",), ("tiled_64x128_a16",), ("tiled_64x128_gfx942",)],
+    ids=str,
 )
 def test_a_random_order_gives_the_same_bits(emulated, config):
     case = probe(*config)

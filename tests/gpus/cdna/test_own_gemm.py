@@ -20,6 +20,7 @@ from .plans import (
     DTYPE_NAMES,
     DTYPES,
     Gemm,
+    build,
     emulate,
     far_apart,
     own_ranking,
@@ -30,20 +31,18 @@ from .plans import (
 DEVICE = GFX950.device
 
 
-def a_formats(kernel):
+def a_formats(kernel, precision):
     """Those that it reads in place, and those that a launch before it converts."""
     read = [spec.a_format for spec in GEMM_KERNELS[kernel]]
-    if read == ["fp4"]:
-        return ["fp4", "fp4", *DTYPES]
-    if read == ["fp8"]:
-        return list(DTYPES)
-    return read + ["fp32"] * (precision_of(kernel) == "w4a16")
+    if precision == "w4a16":
+        return [*read, "fp32"]
+    if GEMM_SPECS[kernel].bits < 16 and "bf16" in read:
+        return read
+    return ["fp4", "fp4", *DTYPES] if precision == "w4a4" else list(DTYPES)
 
 
 def run(driver, gemm, kernel, splits=1):
-    config = Config(kernel, splits)
-    assert GFX950.unsupported(gemm.problem, config, DEVICE) is None
-    return emulate(driver, GFX950.build(gemm.problem, config, DEVICE), **gemm.buffers)
+    return emulate(driver, build(gemm.problem, Config(kernel, splits)), **gemm.buffers)
 
 
 @pytest.mark.parametrize("kernel", GEMM_KERNELS)
@@ -53,14 +52,15 @@ def test_any_shape_stride_split_and_epilogue(emulated, kernel, data):
     def choose(*values):
         return data.draw(st.sampled_from(values))
 
-    spec, precision = GEMM_KERNELS[kernel][0], precision_of(kernel)
+    spec = GEMM_SPECS[kernel]
+    precision = choose(*spec.precisions)
     m = data.draw(st.integers(1, max(70, spec.rows + 20)))
     gemm = Gemm(
         m,
         data.draw(st.integers(1, max(140, spec.columns + 20))),
         512 * data.draw(st.integers(0, 2 if spec.tiled else 6))
         + 32 * data.draw(st.integers(1, 16)),
-        choose(*a_formats(kernel)),
+        choose(*a_formats(kernel, precision)),
         precision=precision,
         gap=choose(0, 1, 5),
         out_gap=choose(0, 1, 8),
@@ -144,19 +144,22 @@ def test_the_xcd_remap_covers_each_tile_once_and_keeps_a_column_on_one_xcd(emula
 
 
 @pytest.mark.parametrize(
-    ("kernel", "rounding"),
-    [("fused_16x32", rounding) for rounding in blocks.ROUNDINGS]
-    + [("fused_16x32_a8", "even"), ("packed_16x64_a8", "even")],
+    ("kernel", "precision", "rounding"),
+    [("fused_16x32", "w4a4", rounding) for rounding in blocks.ROUNDINGS]
+    + [(kernel, "w4a8", "even") for kernel in ("fused_16x32_a8", "packed_16x64_a8")]
+    + [("fused_16x32_gfx942", "w4a4", "floor"), ("fused_16x32_gfx942", "w4a8", "even")],
 )
 @pytest.mark.parametrize("dtype", ["bf16", "fp16"])
 @pytest.mark.parametrize("values", [blocks.corners, blocks.every_value])
-def test_a_is_quantized_as_the_reference_does(emulated, values, dtype, kernel, rounding):
+def test_a_is_quantized_as_the_reference_does(emulated, values, dtype, kernel, precision, rounding):
     a = values(DTYPES[dtype]).reshape(-1, 32)
-    expected = reference.activations(a, precision_of(kernel), rounding)
-    assert_equal(product(emulated, kernel, a, rounding=rounding), expected)
+    expected = reference.activations(a, precision, rounding)
+    if GEMM_SPECS[kernel].takes_rounded:  # what rounds up to 2 ** 128 is infinite, as in float32
+        expected = expected @ torch.eye(32)
+    assert_equal(product(emulated, kernel, a, precision=precision, rounding=rounding), expected)
 
 
-@pytest.mark.parametrize("kernel", ["fused_16x32_a16", "tiled_64x128_a16"])
+@pytest.mark.parametrize("kernel", ["fused_16x32_a16", "tiled_64x128_a16", "fused_16x64_gfx942"])
 @pytest.mark.parametrize("dtype", DTYPES)
 def test_w4a16_keeps_every_finite_16_bit_value_and_rounds_float32(emulated, kernel, dtype):
     a = blocks.wide_range(64, 32, torch.float32)
@@ -165,12 +168,13 @@ def test_w4a16_keeps_every_finite_16_bit_value_and_rounds_float32(emulated, kern
     assert_equal(product(emulated, kernel, a), (a.bfloat16() if dtype == "fp32" else a).float())
 
 
+@pytest.mark.parametrize("kernel", ["fused_32x64_a16", "fused_16x64_gfx942"])
 @pytest.mark.parametrize("dtype", ["bf16", "fp16"])
-def test_w4a16_takes_every_code_at_every_scale(emulated, dtype):
+def test_w4a16_takes_every_code_at_every_scale(emulated, dtype, kernel):
     """Most of these weights lie outside fp16's range."""
     b = torch.arange(256, dtype=torch.uint8).view(16, 16).repeat(253, 1)
     b_scale = torch.arange(253, dtype=torch.uint8).repeat_interleave(16)[:, None]
-    out = product(emulated, "fused_32x64_a16", torch.eye(32, dtype=DTYPES[dtype]), (b, b_scale))
+    out = product(emulated, kernel, torch.eye(32, dtype=DTYPES[dtype]), (b, b_scale))
     assert_equal(out.T, format.dequantize(b, b_scale))
 
 
@@ -190,7 +194,7 @@ def assert_equal(actual, expected):
 def product(driver, kernel, a, weights=None, **options):
     """For one block of K. B is the identity unless given: the output is then A as multiplied."""
     b, b_scale = weights or format.quantize(torch.eye(32))
-    options |= {"out_dtype": "fp32", "precision": precision_of(kernel)}
+    options = {"out_dtype": "fp32", "precision": precision_of(kernel), **options}
     gemm = Gemm(len(a), len(b), 32, DTYPE_NAMES[a.dtype], **options)
     gemm.buffers |= {
         "a": a,
@@ -221,11 +225,15 @@ def spread_out(m, n, k, **options):
     return gemm
 
 
-@pytest.mark.parametrize("precision", PRECISIONS)
-def test_every_untiled_kernel_gives_the_same_bits_and_another_split_does_not(emulated, precision):
+@pytest.mark.parametrize(
+    ("arch", "precision"), [*itertools.product(["gfx950"], PRECISIONS), ("gfx942", "w4a8")]
+)
+def test_every_untiled_kernel_gives_the_same_bits_and_another_split_does_not(
+    emulated, arch, precision
+):
     gemm = spread_out(33, 70, 4096, precision=precision)
-    untiled = [name for name, (spec, *_) in GEMM_KERNELS.items() if not spec.tiled]
-    kernels = [name for name in untiled if precision_of(name) == precision]
+    untiled = [spec for spec, *_ in GEMM_KERNELS.values() if not spec.tiled]
+    kernels = [s.kernel for s in untiled if s.chip.arch == arch and precision in s.precisions]
     results = {}
     for kernel, splits in itertools.product(kernels, (1, 3)):
         run(emulated, gemm, kernel, splits)

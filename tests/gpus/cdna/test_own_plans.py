@@ -8,7 +8,7 @@ from pathlib import Path
 import pytest
 
 import f4gemm
-from f4gemm.gpus import GFX950
+from f4gemm.gpus import GFX950, find_kernel
 from f4gemm.gpus.cdna.source.geometry import GEMM_KERNELS, GEMM_SPECS
 from f4gemm.hsaco.manifest import built_objects
 from f4gemm.launcher.select import select
@@ -121,7 +121,7 @@ def test_an_unsupported_config_says_why(kernel, changes, message):
 def test_a_kernel_is_found_by_its_name_symbol_and_file():
     for name, spec in GEMM_SPECS.items():
         obj = built_objects()[name]
-        assert {*map(OWN.resolve, (obj.name, obj.symbol, obj.file_name))} == {spec.kernel}
+        assert {find_kernel(it)[2] for it in (obj.name, obj.symbol, obj.file_name)} == {spec.kernel}
     assert OWN.resolve("32x128") is OWN.resolve("reduce") is None
 
 
