@@ -1,4 +1,4 @@
-"""Real gfx950 code objects from a few lines of assembly, through the LLVM inside Triton."""
+"""Real AMD code objects from a few lines of assembly, through the LLVM inside Triton."""
 
 import struct
 import tempfile
@@ -10,7 +10,7 @@ import pytest
 from f4gemm import emulator
 
 _OBJECT = """
-.amdgcn_target "amdgcn-amd-amdhsa--gfx950"
+.amdgcn_target "amdgcn-amd-amdhsa--{arch}"
 .text
 .globl probe
 .p2align 8
@@ -44,17 +44,18 @@ amdhsa.kernels:
 INPUT_ADDRESS, OUTPUT_ADDRESS = 0x10_FFFF_FF00, 0x20_0000_0000
 
 
-def assemble(body, *, denormals=3, scratch=0):
+def assemble(body, *, arch="gfx950", denormals=3, scratch=0):
     """`body` has one instruction per line, or per `;`."""
     pytest.importorskip("rocm.llvm")
     pytest.importorskip("triton")
     from triton._C.libtriton import amd, llvm
 
     llvm.init_targets()
-    source = _OBJECT.format(body=body.replace(";", "\n"), denormals=denormals, scratch=scratch)
+    lines = body.replace(";", "\n")
+    source = _OBJECT.format(body=lines, arch=arch, denormals=denormals, scratch=scratch)
     with tempfile.TemporaryDirectory() as folder:
         relocatable, linked = Path(folder, "probe.o"), Path(folder, "probe.co")
-        relocatable.write_bytes(amd.assemble_amdgcn(source, "gfx950", ""))
+        relocatable.write_bytes(amd.assemble_amdgcn(source, arch, ""))
         amd.link_hsaco(str(relocatable), str(linked))
         return linked.read_bytes()
 

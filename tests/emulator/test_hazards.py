@@ -18,6 +18,7 @@ BF16 = "v_mfma_f32_16x16x32_bf16 v[0:3], v[8:11], v[12:15], v[4:7]"
 SCALED = "v_mfma_scale_f32_16x16x128_f8f6f4 v[0:3], v[8:11], {}, v[4:7], v30, v31 cbsz:4 blgp:{}"
 FP4, FP8 = SCALED.format("v[12:15]", 4), SCALED.format("v[12:19]", 0)
 WIDE = "v_mfma_f32_32x32x16_bf16 a[0:15], v[8:11], v[12:15], a[0:15]"
+CDNA3 = "v_mfma_f32_16x16x16_bf16 v[0:3], v[8:9], v[12:13], v[4:7]"
 CMPX = "v_cmpx_eq_u32 vcc, v1, v2"
 TO_FP4 = "v_cvt_scalef32_pk_fp4_bf16 v1, v2, v3"
 BLOCK_ENDS = ("s_branch", "s_cbranch", "s_endpgm")
@@ -82,6 +83,22 @@ def nops(count):
 def test_a_pair_needs_exactly_its_wait_states(first, second, wait_states):
     assert hazards(assemble(f"{first}; {nops(wait_states - 1)} {second}"))
     assert not hazards(assemble(f"{first}; s_nop {wait_states - 1}; {second}"))
+
+
+@pytest.mark.parametrize(
+    ("first", "second", "wait_states"),
+    [
+        (CDNA3, "v_mov_b32 v20, v3", 7),
+        (CDNA3, "v_mfma_f32_16x16x16_bf16 v[20:23], v[8:9], v[8:9], v[2:5]", 5),
+        ("v_mfma_f32_32x32x8_bf16 a[0:15], v[8:9], v[8:9], 0", "ds_write_b32 v1, a15", 11),
+    ],
+)
+def test_gfx942_has_an_mfmas_result_one_wait_state_sooner(first, second, wait_states):
+    def found(arch, count):
+        return bool(hazards(assemble(f"{first}; {nops(count)} {second}", arch=arch)))
+
+    assert found("gfx942", wait_states - 1) and not found("gfx942", wait_states)
+    assert found("gfx950", wait_states)
 
 
 @pytest.mark.parametrize(

@@ -85,13 +85,11 @@ def test_loads_in_flight(body, loads, bytes_a_lane):
     assert (loop.loads_in_flight, loop.bytes_in_flight) == (loads, 64 * bytes_a_lane)
 
 
-@pytest.mark.parametrize(
-    ("lds_bytes", "expected"),
-    [(0, (2, "vector registers")), (81920, (2, "vector registers")), (81921, (1, "LDS"))],
-)
-def test_occupancy_of_eight_waves_of_128_registers(lds_bytes, expected):
-    _, kernel = only_kernel(assemble("s_nop 0"))
-    assert analysis.occupancy("gfx950", kernel, lds_bytes) == expected
+@pytest.mark.parametrize(("arch", "lds_bytes"), [("gfx950", 160 << 10), ("gfx942", 64 << 10)])
+def test_occupancy_of_eight_waves_of_128_registers(arch, lds_bytes):
+    _, kernel = only_kernel(assemble("s_nop 0", arch=arch))
+    assert analysis.occupancy(arch, kernel, lds_bytes // 2) == (2, "vector registers")
+    assert analysis.occupancy(arch, kernel, lds_bytes // 2 + 1) == (1, "LDS")
 
 
 @triton.jit

@@ -26,7 +26,7 @@ AMD = [gpu for gpu in GPUS.values() if gpu.emulated]
 
 
 @pytest.fixture
-def corrupt(hip, monkeypatch):
+def corrupt(monkeypatch):
     """Takes an object's `nth` instruction with this start out of it."""
 
     def corrupt(symbol, start="v_mfma", nth=-1):
@@ -81,6 +81,17 @@ def test_a_wrong_kernel_is_named_and_replaced(hip, corrupt, precision):
     symbols, result = launched(hip, call)
     assert symbols and symbol not in symbols and len(hip.loads) == loaded
     assert_rounded(result, exact)
+
+
+@pytest.mark.parametrize("arch", ["gfx942"])
+def test_the_check_on_another_gpu(emulated, corrupt, arch):
+    layer, call, exact = dense(4)
+    call()
+    symbol = emulated.executed[-1].launch.kernel.symbol
+    corrupt(symbol)
+    (warning,) = warnings_of_warmup(layer, 4)
+    assert warning.startswith(f"{symbol} failed its check on this {arch} GPU")
+    assert_rounded(call(), exact)
 
 
 @pytest.mark.parametrize("kernel", ["fused_16x32", "tiled_64x128_a8"])

@@ -9,6 +9,7 @@ import torch
 from f4gemm.emulator import EmulationError
 from f4gemm.launcher.probes import probe_for
 from f4gemm.plan.config import Config
+from f4gemm.plan.experts import ExpertsProblem
 from f4gemm.plan.problems import GemmProblem
 from support import damage
 
@@ -19,20 +20,28 @@ RACE = r"a race on offset \d+ of LDS"
 
 def probe(kernel, splits=1):
     """Several workgroups, each with a trip of the main loop and both steps after it."""
+    if kernel.startswith("experts"):
+        return probe_for(ExpertsProblem.dense(4, 32, 64, 2, 2), Config(kernel))
     precision = precision_of(kernel)
     k = 512 if kernel.startswith("tiled") else 2048
     problem = GemmProblem.dense("quant_gemm", 17, 144, k, precision)
     return probe_for(problem, Config(kernel, splits))
 
 
-def gemm_image(probe, driver):
+def image_of(probe, driver):
     launches = probe.plan(driver.device).launches
-    return next(each.kernel.image() for each in launches if each.lds_bytes)
+    return next(each.kernel.image() for each in launches if each.kernel.name == probe.config.kernel)
 
 
 @pytest.mark.parametrize(
     "config",
-    [("fused_16x64", 2), ("packed_64x64_a8",), ("tiled_64x128_a16",), ("tiled_64x128_gfx942",)],
+    [
+        ("fused_16x64", 2),
+        ("packed_64x64_a8",),
+        ("experts_16x64",),
+        ("tiled_64x128_a16",),
+        ("tiled_64x128_gfx942",),
+    ],
     ids=str,
 )
 def test_a_random_order_gives_the_same_bits(emulated, config):
@@ -42,10 +51,12 @@ def test_a_random_order_gives_the_same_bits(emulated, config):
     assert torch.equal(case.run(emulated), in_lockstep)
 
 
-@pytest.mark.parametrize("kernel", ["fused_16x32", "tiled_64x128_a8"])
+@pytest.mark.parametrize(
+    "kernel", ["fused_16x32", "tiled_64x128_a8", "experts_16x64", "fused_16x32_gfx942"]
+)
 def test_removing_any_barrier_is_caught(emulated, monkeypatch, kernel):
     case = probe(kernel)
-    image = gemm_image(case, emulated)
+    image = image_of(case, emulated)
     barriers = damage.instructions(image, "s_barrier")
     assert barriers
     for barrier in barriers:
@@ -56,7 +67,7 @@ def test_removing_any_barrier_is_caught(emulated, monkeypatch, kernel):
 
 def test_removing_the_wait_before_a_barrier_is_caught(emulated, monkeypatch):
     case = probe("fused_16x32")
-    image = gemm_image(case, emulated)
+    image = image_of(case, emulated)
     (barrier,) = damage.instructions(image, "s_barrier")
     waits = damage.instructions(image, "s_waitcnt lgkmcnt(0)")
     wait = max(each for each in waits if each.address < barrier.address)
