@@ -5,6 +5,7 @@ from functools import partial
 from typing import get_args
 
 import torch
+from torch.nn.functional import rms_norm, silu
 
 from f4gemm._errors import LaunchError
 from f4gemm.launcher import api, calls
@@ -12,12 +13,16 @@ from f4gemm.launcher.experts.calls import multiply
 from f4gemm.launcher.options import Options
 from f4gemm.plan.config import STACK_OPS, Config, Op
 from f4gemm.plan.family import Family
+from f4gemm.quant import reference
 from f4gemm.quant.constants import BLOCK, NAN_SCALE, PRECISIONS, Precision, Rounding
 from f4gemm.quant.format import quantize
+from f4gemm.serving.layer_call import linear
+from f4gemm.serving.quantized_input import rms_norm_quantize, silu_mul_quantize
+from f4gemm.serving.weights import pack
 from f4gemm.tables.shapes import Shape
 from f4gemm.tools.checked_gemm import checked_gemm
 from f4gemm.tools.expert_operands import LAYER_TOLERANCE, Rotation, random_weights
-from f4gemm.tools.operands import Inputs, random_inputs, relative_error
+from f4gemm.tools.operands import Inputs, random_inputs, random_matrix, relative_error
 from f4gemm.tools.plan_calls import of_config
 from f4gemm.tools.targets import Target
 
@@ -28,6 +33,7 @@ _STACK_SHAPES: tuple[tuple[Op, tuple[int, ...]], ...] = (
     ("experts", (41, 96, 160, 5, 2)),
     ("grouped", (41, 72, 160, 5, 1)),
 )
+_PRODUCER_WIDTHS = 288, 7168, 8448
 _GROUPED_TOLERANCE = 2.0**-8  # bf16's rounding
 
 
@@ -39,7 +45,10 @@ def checks(
     offered = [each for family in families for each in family.precisions] or PRECISIONS
     for precision in dict.fromkeys(precisions or offered):
         options = Options(precision=precision)
-        for name, check in _checks_at(options, device, families, every_kernel):
+        found = list(_checks_at(options, device, families, every_kernel))
+        if target.gpu and target.gpu.producers:
+            found.append(("fused norm and activation", partial(_producers, device, precision)))
+        for name, check in found:
             yield name if precision == "w4a4" else f"{name}, {precision}", check
 
 
@@ -122,6 +131,27 @@ def _verdict(inputs: Inputs, options: Options) -> str:
     if not accuracy.passed:
         raise LaunchError(str(accuracy))
     return str(accuracy)
+
+
+def _producers(device: torch.device, precision: Precision) -> str:
+    """Their values, at widths that take different kernels, and a GEMM on each."""
+    errors = []
+    for k in _PRODUCER_WIDTHS:
+        gate_up, gain = random_matrix(3, 2 * k, 0, device), random_matrix(1, k, 1, device)[0]
+        gate, up = gate_up.chunk(2, -1)
+        weight, residual = pack(random_matrix(16, k, 2, device)), up.clone()
+        normed = rms_norm_quantize(gate, gain, residual=residual, precision=precision)
+        for made, exact in (
+            (normed, rms_norm((gate + up).double(), [k], gain.double(), 1e-6)),
+            (silu_mul_quantize(gate_up, precision=precision), silu(gate.double()) * up),
+        ):
+            values = reference.activations(exact.bfloat16(), precision, dtype=torch.float64)
+            product = values @ weight.dequantize(torch.float64).T
+            errors.append(relative_error(linear(made, weight, precision=precision), product))
+    summary = f"relative L2 error {(error := float(torch.tensor(errors).max())):.2e}"
+    if not error < LAYER_TOLERANCE[precision]:
+        raise LaunchError(summary)
+    return summary
 
 
 def _stack_shape(op: Op, sizes: tuple[int, ...], precision: Precision) -> Shape:

@@ -1,11 +1,13 @@
 """`launch` and `doctor`, which must also fail when a kernel is wrong."""
 
 import re
+from functools import partial
 
 import numpy as np
 import pytest
 import torch
 
+from f4gemm import LaunchError
 from f4gemm.hsaco import search
 from f4gemm.hsaco.disassembly import disassemble
 from f4gemm.hsaco.reader import read_code_object
@@ -244,6 +246,18 @@ def test_doctor_catches_a_conversion_that_rounds_ties_wrongly(objects, no_gpu, m
     assert ran.status == 1
     assert "FAIL  quantizer" in ran.out
     assert "ok    extreme scales" in ran.out
+
+
+def test_doctor_catches_a_wrong_fused_activation(emulated, monkeypatch):
+    from f4gemm.tools import self_test, targets
+
+    checks = dict(self_test.checks(targets.choose_target("emulator"), False, ["w4a8"]))
+    check = checks["fused norm and activation, w4a8"]
+    assert check().startswith("relative L2 error")
+    clamping = partial(self_test.silu_mul_quantize, limit=1.0)
+    monkeypatch.setattr(self_test, "silu_mul_quantize", clamping)
+    with pytest.raises(LaunchError, match="relative L2 error"):
+        check()
 
 
 def test_doctor_checks_each_precision_and_can_be_held_to_one(monkeypatch):
