@@ -4,6 +4,7 @@ PYTHON ?= python3
 TORCH ?= torch==2.13.0
 OLDEST_PYTHON ?= python3.10
 JOBS ?= 2
+VLLM_ENV ?= build/vllm-env
 
 BIN := .venv/bin
 PREPARE := $(PYTHON) scripts/prepare_venv.py --torch '$(TORCH)'
@@ -39,9 +40,9 @@ test-hip7: .venv/dev.stamp
 	$(BIN)/pip install --quiet --upgrade --no-deps --target build/hip7 'hip-python==7.0.*'
 	PYTHONPATH=build/hip7 $(BIN)/pytest tests/launcher/test_hip_driver.py
 
-# The plugin against the real vLLM, which is too large for every run.
-test-vllm: .venv/dev.stamp
-	sh tests/vllm_plugin/run.sh $(BIN)/python
+# The plugin in real vLLM engines and servers on the CPU. vLLM gets an environment of its own.
+test-vllm: $(VLLM_ENV)/installed.stamp
+	$(VLLM_ENV)/bin/pytest tests/vllm_plugin $(PYTEST_ARGS)
 
 # AMD Quark reads what `f4gemm convert` writes. It has an environment of its own.
 test-quark:
@@ -75,3 +76,8 @@ clean:
 .venv/dev.stamp: pyproject.toml scripts/prepare_venv.py
 	$(PREPARE) dev
 	touch $@ .venv/run.stamp
+
+$(VLLM_ENV)/installed.stamp: pyproject.toml tests/vllm_plugin/install.py
+	$(PYTHON) -m venv $(VLLM_ENV)
+	$(VLLM_ENV)/bin/python tests/vllm_plugin/install.py --torch '$(TORCH)'
+	touch $@

@@ -19,6 +19,8 @@ if importlib.util.find_spec("hypothesis"):  # a GPU host may run only the other 
     )
     settings.load_profile("seeded")
 
+collect_ignore = ["vllm_plugin"]  # `make test-vllm` names it
+
 # A developer's own settings must not change what the tests see.
 for variable in (
     "F4GEMM_BACKEND",

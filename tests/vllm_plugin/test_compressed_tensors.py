@@ -1,7 +1,6 @@
 """A checkpoint written by compressed-tensors itself, which comes with vLLM."""
 
 import copy
-import importlib.util
 
 import pytest
 import torch
@@ -10,9 +9,6 @@ import f4gemm
 from support.serving import TOKENS, fake_quantized
 
 
-@pytest.mark.skipif(
-    importlib.util.find_spec("compressed_tensors") is None, reason="run `make test-vllm`"
-)
 @pytest.mark.parametrize(
     ("preset", "precision"), [("MXFP4", "w4a4"), ("MXFP4xFP8", "w4a8"), ("MXFP4A16", "w4a16")]
 )
