@@ -21,7 +21,7 @@ _OPTIONS = (
     'str rounding="even", str? kernel=None, SymInt? splits=None, ScalarType? out_dtype=None, '
     "SymInt? n=None, bool b_shuffled=True, bool scales_shuffled=True, float alpha=1.0, "
     "float beta=1.0, bool batch_invariant=False, bool zero_padded=False, "
-    'str precision="w4a4", str? prepared_for=None'
+    'str precision="w4a4", str? prepared_for=None, bool uneven=False'
 )
 _BEFORE_NAMES = Options._fields.index("names")
 _NAMES = Options().names
@@ -36,8 +36,8 @@ def gemm(
     out: Tensor | None,
     options: Options,
 ) -> Tensor:
-    *before, _names, precision, prepared_for = options  # older Dynamo cannot slice a NamedTuple
-    fields = *before, precision, prepared_for
+    *before, _names, precision, prepared_for, uneven = options  # older Dynamo cannot slice it
+    fields = *before, precision, prepared_for, uneven
     if out is None:
         result: Tensor = torch.ops.f4gemm.gemm(a, a_scale, b, b_scale, bias, *fields)
         return result

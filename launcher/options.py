@@ -26,3 +26,4 @@ class Options(NamedTuple):
     # New fields go last, since pickled layers hold them by position.
     precision: Precision = "w4a4"
     prepared_for: str | None = None  # the GPU in whose InputLayout `a` and `a_scale` are
+    uneven: bool = False  # b_scale is known to be so: see quant/evenness.py

@@ -129,7 +129,9 @@ def gemm_problem(tensors: Tensors, options: Options) -> GemmProblem:
         a=Operand(FLOATS[a.dtype] if a_scale is None else packed, m, k, a_stride),
         a_scale=None if a_scale is None else Operand("e8m0", m, blocks, a_scale_stride, shuffled),
         b=Operand("fp4", n, k, b_stride, bool(options.b_shuffled)),
-        b_scale=Operand("e8m0", n, blocks, b_scale_stride, shuffled, options.zero_padded),
+        b_scale=Operand(
+            "e8m0", n, blocks, b_scale_stride, shuffled, options.zero_padded, options.uneven
+        ),
         out=Operand(out_dtype, m, n, out_stride or n * BITS[out_dtype] // 8),
         batch=range(m, m + 1),
         precision=options.precision,

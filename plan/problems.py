@@ -16,10 +16,10 @@ from f4gemm.quant.constants import (
     shuffled_scale_shape,
 )
 
-Format = Literal["bf16", "fp16", "fp32", "fp4", "fp8", "e8m0", "i32", "i64"]
+Format = Literal["bf16", "fp16", "fp32", "fp4", "fp8", "staged4", "staged8", "e8m0", "i32", "i64"]
 
 BITS: dict[Format, int] = {"bf16": 16, "fp16": 16, "fp32": 32, "fp4": 4, "e8m0": 8}
-BITS |= {"fp8": 8, "i32": 32, "i64": 64}
+BITS |= {"fp8": 8, "staged4": 8, "staged8": 8, "i32": 32, "i64": 64}
 
 ALIGNMENT = 16
 
@@ -41,6 +41,7 @@ class Operand(NamedTuple):
     stride: int  # bytes between rows; 0 repeats one row
     shuffled: bool = False
     zero_padded: bool = False  # otherwise the content of padding is unknown
+    uneven: bool = False  # scales that lie far apart, which slow some kernels down
 
     @staticmethod
     def dense(format: Format, rows: int, columns: int, shuffled: bool = False) -> "Operand":

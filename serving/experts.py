@@ -239,7 +239,7 @@ class Experts(PackedLayer):
         common = settings["precision"], settings["rounding"], settings["batch_invariant"]
         check_settings(*common)
         gate = gating(settings["activation"], settings["limit"])
-        self._options = StackOptions(self.hidden_size, *common, gating=gate)
+        self._options = StackOptions(self.hidden_size, *common, uneven=self._uneven, gating=gate)
         self._given_settings = settings
 
     def _twin(self, state: Mapping[str, Any]) -> "Experts":
@@ -329,6 +329,7 @@ class Experts(PackedLayer):
         for name in PROJECTIONS:
             stack, one = self._weight(name), weights.shuffled(held[name], held[f"{name}_scale"])
             stack._values[expert], stack._scales[expert] = one._values, one._scales
+            self._note_scales(self._uneven or (name == "gate_up" and one._uneven))
             if (bias := self._bias(name)) is not None and f"{name}_bias" in held:
                 bias[expert] = held[f"{name}_bias"]
 
@@ -354,6 +355,7 @@ class Experts(PackedLayer):
         if assign:
             self._allocate(tensors["gate_up"].device)
             self._add_bias("gate_up", getattr(tensors.get("gate_up_bias"), "dtype", None))
+        self._note_scales(False)
         for expert in range(self.num_experts):
             self._store(expert, {key: tensor[expert] for key, tensor in tensors.items()})
 

@@ -35,4 +35,4 @@ def grouped_linear(
     if k % BLOCK:
         a = pad(a, (0, -k % BLOCK))
     tensors = GroupedTensors(a, offsets, w._values, w._scales, bias, out)
-    return ops.grouped(tensors, StackOptions(n, precision))
+    return ops.grouped(tensors, StackOptions(n, precision, uneven=w._uneven))

@@ -25,6 +25,7 @@ class PackedLayer(nn.Module):
     """Holds its weights shuffled, as buffers that are not saved, so that torch moves them."""
 
     _STATE_DICT_ONLY: ClassVar[tuple[str, ...]]
+    _uneven = False  # see quant/evenness.py
     precision: Precision = setting("precision")
     rounding: Rounding = setting("rounding")
     batch_invariant: bool = setting("batch_invariant")
@@ -47,6 +48,11 @@ class PackedLayer(nn.Module):
 
     def _configure(self, **settings: Any) -> None:
         raise NotImplementedError
+
+    def _note_scales(self, uneven: bool) -> None:
+        if uneven != self._uneven:
+            self._uneven = uneven
+            self._configure(**self._settings())
 
     def _unpacked(self) -> dict[str, Tensor]:
         """The state dict's entries that stand for the shuffled buffers."""

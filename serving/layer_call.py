@@ -36,10 +36,10 @@ def linear(
         n, k = w._shape
         dtype = a.dtype if out is None else None
         make_options = _options if is_dynamo_compiling() else _cached
-        options = make_options(dtype, n, rounding, False, precision, kernel)
+        options = make_options(dtype, n, rounding, False, precision, w._uneven, kernel)
         fits = a.shape[-1] == k
     except (AttributeError, IndexError, TypeError, ValueError):
-        _options(None, 0, rounding, False, precision, kernel)  # raises if one of these is at fault
+        _options(None, 0, rounding, False, precision, False, kernel)  # raises if one is at fault
         fits = False
     if not fits:
         raise mismatch("a", a, w)
@@ -65,10 +65,11 @@ def multiply(
 
 
 def options_by_dtype(
-    n: int, rounding: Rounding, batch_invariant: bool, precision: Precision
+    n: int, rounding: Rounding, batch_invariant: bool, precision: Precision, uneven: bool = False
 ) -> dict[torch.dtype, Options]:
     """A layer's options for each dtype of its input, which is also that of its output."""
-    return {each: _options(each, n, rounding, batch_invariant, precision) for each in FLOAT_DTYPES}
+    settings = n, rounding, batch_invariant, precision, uneven
+    return {each: _options(each, *settings) for each in FLOAT_DTYPES}
 
 
 def mismatch(name: str, a: object, w: object) -> ArgumentError:
@@ -101,6 +102,7 @@ def _options(
     rounding: Rounding,
     batch_invariant: bool,
     precision: Precision = "w4a4",
+    uneven: bool = False,
     kernel: str | None = None,
 ) -> Options:
     check_settings(precision, rounding, batch_invariant)
@@ -115,6 +117,7 @@ def _options(
         zero_padded=True,
         names=("a", "a", "the weight", "the weight's scale"),
         precision=precision,
+        uneven=uneven,
     )
 
 
@@ -133,14 +136,14 @@ def _record(
     if out is not None or a_scale is not None or options.kernel is not None:
         return ops.gemm(a, a_scale, weight, scale, bias, out, options)
     settings = options.n, options.rounding, options.batch_invariant, options.precision
-    result: Tensor = torch.ops.f4gemm.linear(a, weight, scale, bias, *settings)
+    result: Tensor = torch.ops.f4gemm.linear(a, weight, scale, bias, *settings, options.uneven)
     return result
 
 
 # f4gemm::gemm could do this, but each of its further arguments costs 0.5 µs a call.
 ops.register(
     "linear(Tensor x, Tensor weight, Tensor scale, Tensor? bias, SymInt n, str rounding, "
-    'bool batch_invariant, str precision="w4a4") -> Tensor',
+    'bool batch_invariant, str precision="w4a4", bool uneven=False) -> Tensor',
     lambda x, weight, scale, bias, *settings: calls.gemm(
         x, None, weight, scale, bias, None, _cached(x.dtype, *settings)
     ),

@@ -114,7 +114,8 @@ class Linear(PackedLayer):
     def packed_weight(self) -> PackedWeight:
         """The weight, for `linear` or to dequantize. It shares the layer's memory."""
         shape = self.out_features, self.in_features
-        return PackedWeight(_values=self.shuffled_weight, _scales=self.shuffled_scale, _shape=shape)
+        values, scales = self.shuffled_weight, self.shuffled_scale
+        return PackedWeight(_values=values, _scales=scales, _shape=shape, _uneven=self._uneven)
 
     def forward(self, x: Tensor | QuantizedInput) -> Tensor:
         k = self.in_features
@@ -156,11 +157,12 @@ class Linear(PackedLayer):
         return {key: getattr(options, key) for key in ("precision", "rounding", "batch_invariant")}
 
     def _configure(self, **settings: Any) -> None:
-        self._options = options_by_dtype(self.out_features, **settings)
+        self._options = options_by_dtype(self.out_features, uneven=self._uneven, **settings)
 
     def _hold(self, weight: PackedWeight) -> None:
         self.register_buffer("shuffled_weight", weight._values, persistent=False)
         self.register_buffer("shuffled_scale", weight._scales, persistent=False)
+        self._note_scales(weight._uneven)
 
     def _shard(self, rows: slice, inputs: slice, bias: Tensor | None) -> "Linear":
         first, last = inputs.start // BLOCK, ceil_div(inputs.stop, BLOCK)
@@ -186,6 +188,7 @@ class Linear(PackedLayer):
         else:
             held._values.copy_(weight._values)
             held._scales.copy_(weight._scales)
+            self._note_scales(weight._uneven)
 
 
 def is_float_layer(module: object) -> bool:

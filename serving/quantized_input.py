@@ -89,6 +89,9 @@ def silu_mul_quantize(
     return _produce(gate_up, None, None, ProducerOptions("silu_mul", precision, 0.0, 0.0, limit))
 
 
+_PREPARED_FOR = Options._fields.index("prepared_for")
+
+
 def gemm_operands(a: QuantizedInput, options: Options) -> tuple[Tensor, Tensor | None, Options]:
     """A GEMM's `a`, `a_scale` and options."""
     if a.precision != options.precision:
@@ -103,7 +106,7 @@ def gemm_operands(a: QuantizedInput, options: Options) -> tuple[Tensor, Tensor |
     if a._scales is None:
         return a._values, None, options
     fields: list[Any] = [*options]  # older Dynamo cannot slice a NamedTuple
-    fields[-1] = a._arch
+    fields[_PREPARED_FOR] = a._arch
     return a._values, a._scales, Options(*fields)
 
 

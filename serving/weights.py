@@ -8,6 +8,7 @@ from torch.nn.functional import pad
 from torch.utils._pytree import register_dataclass
 
 from f4gemm._errors import ArgumentError
+from f4gemm.launcher.tracing import is_traced
 from f4gemm.quant import format, layouts
 from f4gemm.quant.checks import FLOAT_DTYPES, check_tensor, packed_bytes, scale_bytes
 from f4gemm.quant.constants import (
@@ -20,6 +21,7 @@ from f4gemm.quant.constants import (
     ceil_div,
     round_up,
 )
+from f4gemm.quant.evenness import is_uneven
 
 
 @dataclass(frozen=True, kw_only=True, eq=False, repr=False)
@@ -35,6 +37,7 @@ class PackedWeight:
     _values: Tensor
     _scales: Tensor
     _shape: tuple[int, ...]
+    _uneven: bool = False  # see quant/evenness.py
 
     @classmethod
     def from_quantized(cls, packed: Tensor, scales: Tensor) -> "PackedWeight":
@@ -137,7 +140,14 @@ def shuffled(
         _values=layouts.shuffle_weight(packed),
         _scales=_first_rows(layouts.shuffle_scales(scales), round_up(n, SCALE_TILE_ROWS)),
         _shape=(*experts, n, k or row_bytes * 2),
+        _uneven=_can_be_read(scales) and is_uneven(scales),
     )
+
+
+def _can_be_read(tensor: Tensor) -> bool:
+    if is_traced() or tensor.is_meta:
+        return False
+    return not (tensor.is_cuda and torch.cuda.is_current_stream_capturing())
 
 
 def usable_device(device: torch.device | str) -> torch.device:

@@ -12,6 +12,7 @@ from f4gemm.launcher.experts.validate import ExpertsTensors, GroupedTensors, Sta
 from f4gemm.quant import reference
 from f4gemm.quant.activations import Gating
 from f4gemm.quant.constants import WEIGHT_TILE_ROWS, Precision
+from f4gemm.quant.evenness import is_uneven
 from f4gemm.quant.format import quantize
 from f4gemm.serving.weights import shuffled
 from f4gemm.tables.shapes import Shape
@@ -196,6 +197,8 @@ class Rotation:
         """`copies` are of `weights.shuffled()`."""
         device = weights.device
         self._weights, self._copies = weights, copies
+        first = weights.gate_up if isinstance(weights, Layer) else weights
+        self._uneven = is_uneven(first.scales)
         self._routings = random_routings(tokens, weights.experts, top_k, skewed, device)
         self._routed = [weights.routed(routing) for routing in self._routings]
         self.a = random_matrix(tokens, weights.k, 0, device)
@@ -210,7 +213,7 @@ class Rotation:
     def arguments(self, precision: Precision, turn: int) -> tuple[Tensors, StackOptions]:
         routing, copy = divmod(turn, len(self._copies))
         tensors = self._weights.tensors(self.a, self._routed[routing], self._copies[copy])
-        return tensors, StackOptions(self._weights.n, precision)
+        return tensors, StackOptions(self._weights.n, precision, uneven=self._uneven)
 
     def buffers(self, turn: int) -> dict[str, Tensor]:
         """A Plan's inputs, by name."""

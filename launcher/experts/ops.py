@@ -18,7 +18,8 @@ _EXPERTS = (
 )
 # The fields of StackOptions and then of its Gating, in order.
 _OPTIONS = (
-    "SymInt n, str precision, str rounding, bool batch_invariant, bool zero_padded, str? kernel"
+    "SymInt n, str precision, str rounding, bool batch_invariant, bool zero_padded, str? kernel, "
+    "bool uneven"
 )
 _GATING = "bool gate_first, str activation, float first, float second, float? limit"
 
@@ -56,10 +57,10 @@ def _grouped_into(*arguments: Any) -> None:
 
 
 def _experts(*arguments: Any) -> Tensor:
-    *activation, limit = arguments[17:]
-    gating = Gating(*activation) if limit is None else Gating._make(arguments[17:])
+    *activation, limit = arguments[18:]
+    gating = Gating(*activation) if limit is None else Gating._make(arguments[18:])
     return multiply(
-        ExpertsTensors(*arguments[:10]), StackOptions._make((*arguments[10:17], gating))
+        ExpertsTensors(*arguments[:10]), StackOptions._make((*arguments[10:18], gating))
     )
 
 

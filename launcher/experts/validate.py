@@ -47,6 +47,7 @@ class StackOptions(NamedTuple):
     batch_invariant: bool = False
     zero_padded: bool = True  # the caller guarantees that the scales' padding is 0x00
     kernel: str | None = None
+    uneven: bool = False  # the first stack's scales are known to be so: see quant/evenness.py
     # The whole layer's alone:
     gate_first: bool = False  # otherwise 16 rows of the gate alternate with 16 of the up projection
     gating: Gating = Gating()
@@ -181,7 +182,7 @@ def _stack(
         if bias.shape != (experts, n):
             bad_shape(bias_name, bias, f"it must be [{experts}, {n}]")
     return stack._replace(
-        scales=stack.scales._replace(zero_padded=options.zero_padded),
+        scales=stack.scales._replace(zero_padded=options.zero_padded, uneven=options.uneven),
         scales_step=scales.shape[1] * columns,
         bias=None if bias is None else _matrix(FLOATS[bias.dtype], bias),
     )

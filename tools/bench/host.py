@@ -27,16 +27,20 @@ Call = Callable[[], object]
 
 
 def public_call(
-    a: Tensor, b: Tensor, b_scale: Tensor, precision: Precision
+    a: Tensor, b: Tensor, b_scale: Tensor, precision: Precision, uneven: bool = False
 ) -> Callable[[], Tensor]:
     """The product as a user asks for it, on shuffled bytes that are not copied."""
-    weight = PackedWeight(_values=b, _scales=b_scale, _shape=(len(b), 2 * b.shape[1]))
+    shape = len(b), 2 * b.shape[1]
+    weight = PackedWeight(_values=b, _scales=b_scale, _shape=shape, _uneven=uneven)
     return partial(linear, a, weight, precision=precision)
 
 
-def public_plan(a: Tensor, b: Tensor, b_scale: Tensor, precision: Precision) -> Planned | None:
+def public_plan(
+    a: Tensor, b: Tensor, b_scale: Tensor, precision: Precision, uneven: bool = False
+) -> Planned | None:
     """What `public_call` launches."""
-    return preview(a, None, b, b_scale, None, None, Options(zero_padded=True, precision=precision))
+    options = Options(zero_padded=True, precision=precision, uneven=uneven)
+    return preview(a, None, b, b_scale, None, None, options)
 
 
 def burst_us(burst: Sequence[Call], device: torch.device) -> list[float]:

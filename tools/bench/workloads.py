@@ -12,6 +12,7 @@ from torch import Tensor
 from f4gemm.launcher.experts import calls
 from f4gemm.launcher.select import Planned
 from f4gemm.quant.constants import Precision
+from f4gemm.quant.evenness import is_uneven
 from f4gemm.quant.format import dequantize
 from f4gemm.tools import timing
 from f4gemm.tools.bench import host
@@ -65,15 +66,16 @@ class Gemm(Workload):
         (m, k), n = inputs.a.shape, len(inputs.b)
         self.shape, self.inputs = (m, n, k), inputs
         self._weights = timing.cold_weights(self.inputs, cold_bytes)
+        self._uneven = is_uneven(inputs.b_scale)  # as `pack` finds
         self._exact = cache(self.inputs.product)
         self.a, self.turns = self.inputs.a, len(self._weights)
         self.min_calls = _FEW_CALLS if 2 * m * n * k > _LONG_CALL_FLOPS else timing.MIN_CALLS
 
     def public_call(self, precision: Precision, turn: int) -> Callable[[], Tensor]:
-        return host.public_call(self.a, *self._weights[turn], precision)
+        return host.public_call(self.a, *self._weights[turn], precision, self._uneven)
 
     def preview(self, precision: Precision) -> Planned[Any] | None:
-        return host.public_plan(self.a, *self._weights[0], precision)
+        return host.public_plan(self.a, *self._weights[0], precision, self._uneven)
 
     def buffers(self, turn: int) -> dict[str, Tensor]:
         return dict(zip(("a", "b", "b_scale"), (self.a, *self._weights[turn]), strict=True))
