@@ -107,11 +107,11 @@ def test_alpha_alone(backend):
     case.check(f4gemm.gemm_a4w4(*case.quantized, alpha=0.37), alpha=0.37)
 
 
-def test_an_old_out_argument_in_the_place_of_bias_is_not_read(backend, recwarn):
+def test_an_old_out_argument_in_the_place_of_bias_is_not_read(backend):
     case = Case(5, 64, 256, backend.device)
     stale = torch.full((32, 64), math.nan, device=backend.device)
-    case.check(f4gemm.gemm_a4w4(*case.quantized, stale))
-    assert not recwarn.list
+    with pytest.warns(f4gemm.F4gemmWarning, match="neither read nor written"):
+        case.check(f4gemm.gemm_a4w4(*case.quantized, stale))
 
 
 @pytest.mark.parametrize("n", [1, 12, 24, 100])

@@ -216,7 +216,7 @@ def test_nan_input_gives_a_nan_row_and_passes(objects, files):
         ("--b-scale model.safetensors:scales", 2, "without --b"),
         (f"{SMALL} --shuffled", 2, "describes packed operands"),
         ("--a a.npy --a-scale a.npy --op quant_gemm", 2, "takes float A"),
-        (f"{SMALL} --op gemm --precision w4a8", 2, "already MXFP4"),
+        (f"{SMALL} --op gemm --precision w4a8", 2, "takes A as MXFP4"),
         (f"32x128 {SMALL} --precision w4a16", 2, "runs only w4a4"),
         ("--b a.npy --b-scale a.npy --precision w4a8 --rounding up", 2, "--rounding has no effect"),
     ],
