@@ -7,6 +7,8 @@ from f4gemm._errors import ArgumentError
 from f4gemm.gpus.cdna import aiter, experts, own, producers, support
 from f4gemm.gpus.cdna.source.geometry import CDNA3, CDNA4, Chip
 from f4gemm.gpus.hopper import family, launches
+from f4gemm.gpus.hopper.experts import family as hopper_experts
+from f4gemm.gpus.hopper.producers import HopperProducers
 from f4gemm.plan.family import Family
 from f4gemm.plan.gpu import Gpu
 
@@ -48,13 +50,14 @@ HOPPER = Gpu(
     title="Hopper",
     backend="cuda",
     compute_units=132,  # H100 SXM and H200
-    families=family.FAMILIES,
+    families=(*family.FAMILIES, *hopper_experts.FAMILIES),
     naming=(
         "is no Hopper kernel; their names look like 'fused_16x64_k4_d2' and"
         " 'wgmma_128x256_k1_d3' (`f4gemm explain --arch sm90` ranks them for a shape)"
     ),
     quantizer=launches.plan_quantize,
     read_floor=launches.read_floor_plan,
+    producers=HopperProducers(),
 )
 
 GPUS = {gpu.arch: gpu for gpu in (GFX950, GFX942, HOPPER)}

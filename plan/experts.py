@@ -117,8 +117,9 @@ class ExpertsProblem:
         hidden = gating(x @ gate_up[e].T + gate_up_bias[e])     rounded to x's format
         share = weight * (hidden @ down[e].T + down_bias[e])    rounded to x's format
 
+    A kernel may round a share before its weight instead, or not at all.
     `x` and `hidden` are quantized as `precision` says. A token's shares are added in float32, in
-    the order of its slots. It may name an expert twice. With a map, an id below the map's length
+    a fixed order. It may name an expert twice. With a map, an id below the map's length
     is looked up first. Any other id, before or after the map, adds nothing whatever its weight.
     """
 

@@ -77,6 +77,7 @@ class Launch:
     lds_bytes: int = 0  # dynamic only, as the launch call takes it
     starts_early: bool = False  # may begin before the previous kernel ends, and waits itself
     cluster: int = 1  # blocks along x that run together and share their shared memory
+    most_shared: bool = False  # prefers a multiprocessor divided for the most shared memory
 
     def args_at(self, m: int) -> dict[str, int | float | Pointer]:
         return {name: value(m) if callable(value) else value for name, value in self.args.items()}
@@ -112,8 +113,8 @@ class Plan:
 
     def outline(self) -> list[object]:
         """What runs, apart from sizes and addresses."""
-        launches = ((it.kernel, it.block, it.lds_bytes, it.cluster) for it in self.launches)
-        return [self.config, *launches]
+        shape = operator.attrgetter("kernel", "block", "lds_bytes", "cluster", "most_shared")
+        return [self.config, *map(shape, self.launches)]
 
     def size_of(self, name: str, m: int) -> int:
         """Of a buffer or a region."""

@@ -1,6 +1,6 @@
 """The tiles of source/fused.cu: `mma.sync`, for few tokens and a short K."""
 
-from f4gemm.gpus.hopper.headers import Constant
+from f4gemm.gpus.hopper.headers import Constants
 from f4gemm.gpus.hopper.tiles import MIN_RING_K, Tile
 from f4gemm.plan.launches import Grid
 from f4gemm.plan.problems import GemmProblem
@@ -15,7 +15,7 @@ class FusedTile(Tile):
     """`depth` counts the steps of weights that each warp holds in registers."""
 
     kind = source = "fused"
-    k_step = 128
+    k_step, token_bytes = 128, 2
 
     @property
     def threads(self) -> int:
@@ -45,9 +45,14 @@ class FusedTile(Tile):
         return super().fits_grid(problem, splits) and problem.n <= _MAX_GRID_Y * self.rows
 
     def shared_bytes(self, problem: GemmProblem, splits: int) -> int:
-        tokens, steps = min(problem.m, self.tokens), ceil_div(problem.k, self.k_step * splits)
-        terms = 2 if (problem.precision, problem.a.format) == ("w4a16", "fp16") else 1
-        return 16 + tokens * (steps * terms * 256 + 64) + self.reduction_bytes(tokens, splits)
+        tokens = min(problem.m, self.tokens)
+        return self.bytes_for(problem, splits, tokens, tokens)
 
-    def constants(self, problem: GemmProblem) -> tuple[Constant, ...]:
-        return (*super().constants(problem), ("DEPTH", self.depth))
+    def bytes_for(self, problem: GemmProblem, splits: int, rows_of_a: int, rows_out: int) -> int:
+        steps = ceil_div(problem.k, self.k_step * splits)
+        terms = 2 if (problem.precision, problem.a.format) == ("w4a16", "fp16") else 1
+        return 16 + rows_of_a * (steps * terms * 256 + 64) + self.reduction_bytes(rows_out, splits)
+
+    def constants(self, problem: GemmProblem) -> Constants:
+        resident = 1 if self.threads > 256 else 2
+        return {**super().constants(problem), "DEPTH": self.depth, "RESIDENT": resident}

@@ -26,7 +26,8 @@ class Program(NamedTuple):
         if self.source == "wgmma":
             named = dict(self.constants)
             tokens, token_type = int(named["TOKENS"]), str(named["TOKEN_TYPE"])
-            files["wgmma_instruction.cuh"] = headers.wgmma_header(tokens, token_type)
+            widths = range(tokens, 0, -tokens // 4)[: int(named.get("WIDTHS", 1))]
+            files["wgmma_instruction.cuh"] = headers.wgmma_header(widths, token_type)
         return files
 
     def image(self) -> bytes:

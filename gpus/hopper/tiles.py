@@ -1,10 +1,13 @@
 """What the tiles of all Hopper GEMM kernels have in common."""
 
+import re
 from abc import ABC, abstractmethod
 from dataclasses import dataclass
 from typing import ClassVar
 
-from f4gemm.gpus.hopper.headers import Constant
+from typing_extensions import Self
+
+from f4gemm.gpus.hopper.headers import Constants
 from f4gemm.plan.builder import PlanBuilder
 from f4gemm.plan.config import Device
 from f4gemm.plan.launches import Args, Grid
@@ -33,12 +36,21 @@ class Tile(ABC):
 
     kind: ClassVar[str]  # how its names begin
     source: ClassVar[str]
-    k_step: ClassVar[int]
+    token_bytes: ClassVar[int]  # of one value of A, in shared memory
     precisions: ClassVar[tuple[Precision, ...]] = PRECISIONS
+
+    @classmethod
+    def of(cls, shape: str) -> Self:
+        """From the end of a name, such as "32x128_k2_d8"."""
+        return cls(*map(int, re.findall(r"\d+", shape)))
 
     @property
     def name(self) -> str:
         return f"{self.kind}_{self.tokens}x{self.rows}_k{self.slices}_d{self.depth}"
+
+    @property
+    @abstractmethod
+    def k_step(self) -> int: ...
 
     @property
     @abstractmethod
@@ -67,8 +79,12 @@ class Tile(ABC):
     @abstractmethod
     def shared_bytes(self, problem: GemmProblem, splits: int) -> int: ...
 
-    def constants(self, problem: GemmProblem) -> tuple[Constant, ...]:
-        return ("TOKENS", self.tokens), ("ROWS", self.rows), ("SLICES", self.slices)
+    def is_preferred(self, problem: GemmProblem) -> bool:
+        """fp8 is faster than 16 bits, unless the weight's scales are too uneven for it."""
+        return True
+
+    def constants(self, problem: GemmProblem) -> Constants:
+        return {"TOKENS": self.tokens, "ROWS": self.rows, "SLICES": self.slices}
 
     def prepare_a(
         self, plan: PlanBuilder, problem: GemmProblem, args: Args, device: Device

@@ -5,7 +5,7 @@ from functools import cached_property
 from typing import ClassVar, NamedTuple
 
 from f4gemm.gpus.hopper import launches
-from f4gemm.gpus.hopper.headers import Constant
+from f4gemm.gpus.hopper.headers import Constants
 from f4gemm.gpus.hopper.tiles import MAX_SHARED_BYTES, MIN_RING_K, Tile
 from f4gemm.plan.builder import PlanBuilder
 from f4gemm.plan.config import Device
@@ -35,8 +35,10 @@ class RingTile(Tile):
 
     source = "wgmma"
     staged: ClassVar[bool]  # whether a launch of its own prepares A
-    token_bytes: ClassVar[int]  # of one value of A, in a stage
-    margins: ClassVar[Margins]
+
+    @property
+    @abstractmethod
+    def margins(self) -> Margins: ...
 
     @abstractmethod
     def held_registers(self, phases: int) -> int:
@@ -84,11 +86,11 @@ class RingTile(Tile):
         return None
 
     def is_invariant(self, problem: GemmProblem) -> bool:
-        return problem.k >= MIN_RING_K and self.slices == 1
+        return self.is_preferred(problem) and problem.k >= MIN_RING_K and self.slices == 1
 
     def suits(self, problem: GemmProblem) -> bool:
         few_passes = self.tokens >= 64 or problem.m <= _MAX_PASSES * self.tokens
-        return problem.k >= MIN_RING_K and few_passes
+        return self.is_preferred(problem) and problem.k >= MIN_RING_K and few_passes
 
     def grid(self, n: int, splits: int, multiprocessors: int) -> Grid:
         tokens, row_blocks = self.tokens, ceil_div(n, self.rows)
@@ -108,21 +110,28 @@ class RingTile(Tile):
         reduction = self.reduction_bytes(tokens, splits) if self.cuts_k(splits) else 0
         return _RING_AT + max(self.ring_bytes, reduction)
 
-    def constants(self, problem: GemmProblem) -> tuple[Constant, ...]:
+    def constants(self, problem: GemmProblem) -> Constants:
         registers = self._registers(self.phases)
         assert registers is not None
-        return (
-            *super().constants(problem),
-            ("STAGED", int(self.staged)),
-            ("TOKEN_TYPE", self.token_type(problem)),
-            ("TOKEN_BITS", 8 * self.token_bytes),
-            ("STAGES", self.depth),
-            ("STEP_BLOCKS", self.k_step // 32),
-            ("PHASES", self.phases),
-            ("LAUNCH_REGISTERS", registers.launch),
-            ("CONSUMER_REGISTERS", registers.consumer),
-            ("PRODUCER_REGISTERS", registers.producer),
-        )
+        return {
+            **super().constants(problem),
+            "STAGED": int(self.staged),
+            "TOKEN_TYPE": self.token_type(problem),
+            "TOKEN_BITS": 8 * self.token_bytes,
+            "STAGES": self.depth,
+            "STEP_BLOCKS": self.k_step // 32,
+            "PHASES": self.phases,
+            "LAUNCH_REGISTERS": registers.launch,
+            "CONSUMER_REGISTERS": registers.consumer,
+            "PRODUCER_REGISTERS": registers.producer,
+        }
+
+    def prepare_a(
+        self, plan: PlanBuilder, problem: GemmProblem, args: Args, device: Device
+    ) -> Args:
+        if not self.staged:
+            return args
+        return launches.plan_stage(plan, problem, args, self.token_bytes, device)
 
     def _registers(self, phases: int) -> Registers | None:
         """The fewest that will do; None if there are not enough."""
@@ -142,7 +151,10 @@ class StagedTile(RingTile):
     kind = "wgmma"
     precisions = ("w4a4", "w4a8")
     staged, k_step, token_bytes = True, 256, 1
-    margins = ((32, 32), (24, 32), (16, 24))
+
+    @property
+    def margins(self) -> Margins:
+        return (32, 32), (24, 32), (16, 24)
 
     def held_registers(self, phases: int) -> int:
         return self.tokens // 2 * (phases + 1) + 32  # a phase's product stands beside the sums
@@ -150,42 +162,46 @@ class StagedTile(RingTile):
     def token_type(self, problem: GemmProblem) -> str:
         return "e4m3" if problem.precision == "w4a8" else "e5m2"
 
-    def prepare_a(
-        self, plan: PlanBuilder, problem: GemmProblem, args: Args, device: Device
-    ) -> Args:
-        return launches.plan_stage(plan, problem, args, self.tokens, device)
+    def is_preferred(self, problem: GemmProblem) -> bool:
+        return not problem.b_scale.uneven
 
 
 class WideTile(RingTile):
-    """16-bit tensor cores, on A that a launch of source/stage_wide.cu has rearranged."""
+    """16-bit tensor cores, on A that a launch of source/stage.cu has rearranged."""
 
     kind = "wide"
-    precisions = ("w4a16",)
-    staged, k_step, token_bytes = True, 256, 2
-    margins: ClassVar[Margins] = ((72, 40), (56, 40), (56, 32))
+    staged, token_bytes = True, 2
+
+    @property
+    def k_step(self) -> int:
+        """Long steps of many tokens would leave room for too few stages."""
+        return 256 if self.tokens <= 64 else 128
+
+    @property
+    def margins(self) -> Margins:
+        return (72, 40), (56, 40), (56, 32), (48, 40), (40, 32), (32, 32)
 
     def held_registers(self, phases: int) -> int:
         return self.tokens // 2 * phases + 32
 
     def token_type(self, problem: GemmProblem) -> str:
-        return "fp16" if problem.a.format == "fp16" else "bf16"
+        return "fp16" if (problem.precision, problem.a.format) == ("w4a16", "fp16") else "bf16"
+
+    def is_preferred(self, problem: GemmProblem) -> bool:
+        return problem.precision == "w4a16" or problem.b_scale.uneven
 
     def is_invariant(self, problem: GemmProblem) -> bool:
         """The two kinds order K differently, and this one serves what the other cannot read."""
-        return super().is_invariant(problem) and self.staged == (problem.a.format == "fp32")
-
-    def prepare_a(
-        self, plan: PlanBuilder, problem: GemmProblem, args: Args, device: Device
-    ) -> Args:
-        return launches.plan_wide_stage(plan, problem, args, self) if self.staged else args
+        needs_staging = problem.a.format == "fp32" or problem.precision != "w4a16"
+        return super().is_invariant(problem) and self.staged == needs_staging
 
 
 class DirectTile(WideTile):
     """16-bit tensor cores, on A as it is."""
 
     kind = "direct"
+    precisions = ("w4a16",)
     staged, k_step = False, 128
-    margins = (*WideTile.margins, (48, 40), (40, 32), (32, 32))
 
     def unsupported(self, problem: GemmProblem, splits: int) -> str | None:
         if problem.a.format == "fp32":

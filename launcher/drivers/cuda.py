@@ -37,7 +37,7 @@ class CudaDriver:
         self._launch_kernel = ctypes.CDLL("libcuda.so.1").cuLaunchKernelEx
         self.device = Device(f"sm{major}{minor}", units)
         self.torch_device = torch_gpu(ordinal)
-        self._functions: dict[Kernel, Any] = {}
+        self._functions: dict[tuple[Kernel, bool], Any] = {}
         self._loading = threading.Lock()
 
     def prepare(self, plan: Plan, launch: Launch, arguments: Arguments) -> Enqueue:
@@ -47,7 +47,7 @@ class CudaDriver:
         status, current = cu.cuCtxGetDevice()
         if status or int(current) != self._handle:
             self._call(cu.cuCtxSetCurrent, self._context)
-        function, config = self._function(launch.kernel), self._config(launch)
+        function, config = self._function(launch), self._config(launch)
         parameters = (ctypes.c_void_p * 1)(ctypes.addressof(arguments))
         config_at, function_at, parameters_at = map(
             ctypes.c_void_p.from_param,
@@ -88,21 +88,22 @@ class CudaDriver:
         config.attrs, config.numAttrs = attributes, len(attributes)
         return config
 
-    def _function(self, kernel: Kernel) -> Any:
+    def _function(self, launch: Launch) -> Any:
         """Loaded once, and never unloaded: a captured graph may hold it for ever."""
-        if kernel not in self._functions:
+        key = kernel, most_shared = launch.kernel, launch.most_shared
+        if key not in self._functions:
             image = kernel.image()  # outside the lock, since it may compile
             with self._loading:
-                if kernel not in self._functions:
+                if key not in self._functions:
                     # Into the primary context, which outlives the green ones that share it.
                     self._call(self._cu.cuCtxPushCurrent, self._context)
                     try:
-                        self._functions[kernel] = self._load(image, kernel.symbol)
+                        self._functions[key] = self._load(image, kernel.symbol, most_shared)
                     finally:
                         self._cu.cuCtxPopCurrent()
-        return self._functions[kernel]
+        return self._functions[key]
 
-    def _load(self, image: bytes, symbol: str) -> Any:
+    def _load(self, image: bytes, symbol: str, most_shared: bool) -> Any:
         cu, attribute = self._cu, self._cu.CUfunction_attribute
         module = self._call(cu.cuModuleLoadData, image)
         function = self._call(cu.cuModuleGetFunction, module, symbol.encode())
@@ -111,6 +112,9 @@ class CudaDriver:
         )
         dynamic = attribute.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES
         self._call(cu.cuFuncSetAttribute, function, dynamic, self._shared_limit - static)
+        if most_shared:
+            carveout = attribute.CU_FUNC_ATTRIBUTE_PREFERRED_SHARED_MEMORY_CARVEOUT
+            self._call(cu.cuFuncSetAttribute, function, carveout, 100)
         return function
 
     def _call(self, function: Any, *arguments: object) -> Any:

@@ -3,6 +3,7 @@
 import math
 from dataclasses import dataclass
 
+import pytest
 import torch
 
 import f4gemm
@@ -12,7 +13,7 @@ from f4gemm.quant.activations import gating
 from f4gemm.quant.reference import activations
 
 # "hip" would run the emulator again on the same bytes; tests/gpus/cdna/test_experts.py covers it.
-BACKENDS = ["reference", "emulator"]
+BACKENDS = ["reference", "emulator", pytest.param("cuda", marks=pytest.mark.hopper)]
 
 
 def _sigmoid(x):

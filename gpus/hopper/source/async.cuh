@@ -31,12 +31,12 @@ DEVICE void barrier_arrive(u32 barrier) {
 BARRIER_WAIT(barrier_wait, "cta")
 BARRIER_WAIT(barrier_wait_for_cluster, "cluster")
 
-// 16 bytes, or zeros if not `present`.
-DEVICE void copy16(u32 destination, const u8* source, bool present) {
+// 16 bytes, or zeros if not `present`. A branch on `wanted` would cost more than the copy.
+DEVICE void copy16(u32 destination, const u8* source, bool present, bool wanted = true) {
   asm volatile(
-      "{ .reg .pred absent; setp.eq.u32 absent, %2, 0;"
-      "  cp.async.cg.shared.global [%0], [%1], 16, absent; }" ::"r"(destination),
-      "l"(source), "r"((u32)present)
+      "{ .reg .pred absent, wanted; setp.eq.u32 absent, %2, 0; setp.ne.u32 wanted, %3, 0;"
+      "  @wanted cp.async.cg.shared.global [%0], [%1], 16, absent; }" ::"r"(destination),
+      "l"(source), "r"((u32)present), "r"((u32)wanted)
       : "memory");
 }
 

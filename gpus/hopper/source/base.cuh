@@ -14,7 +14,7 @@ using i64 = long long;
 
 constexpr u32 ALL_LANES = 0xFFFFFFFF;
 
-DEVICE int ceil_div(int x, int y) { return (x + y - 1) / y; }
+DEVICE int ceil_div(u32 x, u32 y) { return (x + y - 1) / y; }
 constexpr int clamp(int x, int low, int high) { return x < low ? low : x > high ? high : x; }
 DEVICE u32 half_of(u32 pair, int i) { return i ? pair >> 16 : pair & 0xFFFF; }
 DEVICE u32 word(const uint4& v, int i) { return i == 0 ? v.x : i == 1 ? v.y : i == 2 ? v.z : v.w; }

@@ -48,10 +48,9 @@ struct StepScales {
 
   DEVICE u32 drop(int half, int row) const { return half_of(drops[half], row); }
 
-  // Whether any drop or reference is above its limit: each sum then carries into bit 8.
+  // Whether any drop is above the limit: its sum then carries into bit 8.
   DEVICE bool out_of_range() const {
-    constexpr u32 DROP_ROOM = (255 - MAX_DROP) * BOTH_HALVES,
-                  ROOM = (255 - MAX_REFERENCE) * BOTH_HALVES;
-    return (drops[0] + DROP_ROOM | drops[1] + DROP_ROOM | reference + ROOM) & BOTH_HALVES << 8;
+    constexpr u32 ROOM = (255 - MAX_DROP) * BOTH_HALVES;
+    return (drops[0] + ROOM | drops[1] + ROOM) & BOTH_HALVES << 8;
   }
 };

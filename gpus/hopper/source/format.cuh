@@ -15,9 +15,32 @@ DEVICE i64 shuffled_scale_offset(int row, int block, i64 stride) {
 // Shuffled weights keep the pieces of 16 rows side by side, block after block.
 constexpr int BLOCK_PITCH = B_SHUFFLED ? 256 : 16;
 
+// Where a tile's row is stored. If the gate's rows all come first, a tile takes 32 of them and 32
+// of the up projection's in turn.
+DEVICE int stored_row(const Args& args, u32 row) {
+  return GATE_RUN == 32 ? row / 64 * 32 + row % 32 + row / 32 % 2 * (args.n / 2) : row;
+}
+
+DEVICE const u8* weight_scale(const Args& args, int row, int block) {
+  return args.b_scale + shuffled_scale_offset(stored_row(args, row), block, args.b_scale_stride);
+}
+
 DEVICE const u8* weight_piece(const Args& args, int row, int block) {
+  row = stored_row(args, row);
   if (B_SHUFFLED) return args.b + (row & ~15) * args.b_stride + block * BLOCK_PITCH + row % 16 * 16;
   return args.b + row * args.b_stride + block * BLOCK_PITCH;
+}
+
+template <int TYPE>
+DEVICE float load_float(const u8* values, int i) {
+  if (TYPE == FP32) return __uint_as_float(load4(values + i * 4ll));
+  const u32 bits = load2(values + i * 2ll);
+  return TYPE == BF16 ? __uint_as_float(bits << 16) : from_fp16(bits);
+}
+
+template <int TYPE>
+DEVICE u32 round_pair(float first, float second) {
+  return TYPE == BF16 ? to_bf16_pair(first, second) : to_fp16_pair(first, second);
 }
 
 // All ones in each half whose byte is within the limit. Any other carries into bit 8.

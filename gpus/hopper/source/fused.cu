@@ -13,11 +13,17 @@
 //   row g + 8      the same, and so rows g + 16, g + 24
 //
 // bf16 has the range of an e8m0 scale, so every value below 2^128 is exact here.
+//
+// It also runs a few tokens through a layer of experts, with no sorting. In the gate_up GEMM a
+// block takes one slot. In the down GEMM it takes one token, and its slices share out that token's
+// slots, so that the reduction is also the sum over the experts.
 #include "activations.cuh"
 #include "reduction.cuh"
+#include "stacks.cuh"
 
 constexpr int ROW_WARPS = ROWS / 32;
 constexpr int THREADS = ROW_WARPS * SLICES * 32;
+constexpr int SHARES = IS_DOWN ? TOP_K : 1, K_SLICES = SLICES / SHARES;
 // fp16 has more digits than bf16 and too little range for the weights, so it is cut into two bf16.
 constexpr int TERMS = PRECISION == W4A16 && A_TYPE == FP16 ? 2 : 1;
 constexpr int UNIT_BYTES = 256 * TERMS;  // of one token
@@ -33,11 +39,11 @@ struct WeightStream {
   const u8* scales;
   int lane_units;  // how many units have this lane's block
 
+  WeightStream() = default;
   DEVICE WeightStream(const Args& args, int first_row, int g, int t) {
     UNROLL for (int i = 0; i < 4; i++)
       pieces[i] = weight_piece(args, min(first_row + g + 8 * i, args.n - 1), t);
-    scales = args.b_scale +
-             shuffled_scale_offset(min(first_row, args.n - 1 & ~31) + g, t, args.b_scale_stride);
+    scales = weight_scale(args, min(first_row, args.n - 1 & ~31) + g, t);
     lane_units = (args.k / 32 - t + 3) / 4;
   }
 
@@ -81,41 +87,41 @@ DEVICE u32 bf16_term(u32 pair, int term) {
 struct Quantizer {
   static constexpr int HALF_WARPS = THREADS / 16;
   // Units in flight: those of a K of 512, where the wait for them is most of the time.
-  static constexpr int BATCH = clamp(4 * TOKENS / HALF_WARPS, 1, 4);
-  static_assert(HALF_WARPS % TOKENS == 0, "every token needs as many half-warps");
+  static constexpr int IN_FLIGHT = STACKED ? 2 : clamp(4 * TOKENS / HALF_WARPS, 1, 4);
 
   int token, first_octet, units, unit, stride;
   u8* place;
-  OctetSource sources[BATCH];
-  RawOctet raw[BATCH];
+  OctetSource sources[IN_FLIGHT];
+  RawOctet raw[IN_FLIGHT];
 
   DEVICE Quantizer(u8* staged, int pitch, int first_token, int tokens, int first_unit, int all) {
     const int bits = 32 - __clz(tokens - 1), half = threadIdx.x / 16, octet = threadIdx.x % 16;
     const int own = half & (1 << bits) - 1;
     token = first_token + own, first_octet = first_unit * 16 + octet;
-    units = own < tokens ? all : 0, unit = half >> bits, stride = HALF_WARPS >> bits;
+    unit = half >> bits, stride = HALF_WARPS >> bits;
+    units = own < tokens && unit < stride ? all : 0;
     place = staged + own * pitch + octet % 4 * 64 + octet / 4 * 16;
   }
 
   DEVICE void locate(const Args& args) {
-    UNROLL for (int i = 0; i < BATCH; i++) {
+    UNROLL for (int i = 0; i < IN_FLIGHT; i++) {
       sources[i] = OctetSource(args, token, first_octet + (unit + i * stride) * 16);
       sources[i].present &= unit + i * stride < units;
     }
   }
 
   DEVICE void load() {
-    UNROLL for (int i = 0; i < BATCH; i++)
+    UNROLL for (int i = 0; i < IN_FLIGHT; i++)
       raw[i] = sources[i].load();
   }
 
   // The first batch is already on its way.
   DEVICE void finish(const Args& args) {
     NO_UNROLL for (;; locate(args), load()) {
-      uint4 operands[BATCH];
-      UNROLL for (int i = 0; i < BATCH; i++)
+      uint4 operands[IN_FLIGHT];
+      UNROLL for (int i = 0; i < IN_FLIGHT; i++)
         operands[i] = to_mma_operand(raw[i]);
-      UNROLL for (int i = 0; i < BATCH; i++, unit += stride) {
+      UNROLL for (int i = 0; i < IN_FLIGHT; i++, unit += stride) {
         const uint4& v = operands[i];
         UNROLL for (int term = 0; term < TERMS && unit < units; term++)
           *(uint4*)(place + unit * UNIT_BYTES + term * 256) = make_uint4(
@@ -135,8 +141,9 @@ DEVICE void multiply(Sums& sums, const Unit& unit, const u8* const (&operands)[T
     u32 weights[4][4];
     UNROLL for (int i = 0; i < 4; i++) {
       const u32 scale = i < 2 ? unit.scales[i] & 0xFF : unit.scales[i - 2] >> 8;
-      if (FOLDED) decode<BF16>(word(unit.pieces[i], w), folded_factors<BF16>(scale * BOTH_HALVES), weights[i]);
-      else decode_any_scale(word(unit.pieces[i], w), scale, weights[i]);
+      const u32 octet = word(unit.pieces[i], w);
+      if (FOLDED) decode<BF16>(octet, folded_factors<BF16>(scale * BOTH_HALVES), weights[i]);
+      else decode_any_scale(octet, scale, weights[i]);
     }
     UNROLL for (int part = 0; part < TOKENS / 8 * TERMS; part++) {
       const int c = part / TERMS;
@@ -156,64 +163,102 @@ DEVICE bool scales_fold(const Unit& unit) {
   return !__any_sync(ALL_LANES, both & ((both & 0x7F7F7F7F) + 0x7F7F7F7F) & 0x80808080);
 }
 
+// A block's rows of A, and of the result.
+struct Tokens {
+  int first_in, in, first_out, out;
+
+  DEVICE static Tokens of(const Args& args, int tile) {
+    if (GATE_RUN) return {tile / TOP_K, 1, tile, 1};
+    if (IS_DOWN) return {tile * TOP_K, TOP_K, tile, 1};
+    const int count = min(args.m - tile * TOKENS, TOKENS);
+    return {tile * TOKENS, count, tile * TOKENS, count};
+  }
+};
+
 // Grid: (token tiles * splits, row tiles), in clusters of `splits`. Shared memory holds a barrier,
 // then A, then the reduction's sums.
-extern "C" __global__ void __launch_bounds__(THREADS, THREADS > 256 ? 1 : 2)
+extern "C" __global__ void __launch_bounds__(THREADS, RESIDENT)
     f4gemm_fused(const __grid_constant__ Args args) {
   extern __shared__ __align__(16) u8 shared[];
   const int warp = warp_index(), g = threadIdx.x % 32 / 4, t = threadIdx.x % 4;
   const int slice = warp / ROW_WARPS, warp_row = warp % ROW_WARPS * 32;
+  const int share = slice % SHARES, k_slice = slice / SHARES;
   const int token_tile = per_split(args, blockIdx.x), rank = blockIdx.x - token_tile * args.splits;
-  const int first_row = blockIdx.y * ROWS, first_token = token_tile * TOKENS;
-  const int tokens = min(args.m - first_token, TOKENS);
+  const int first_row = blockIdx.y * ROWS;
+  const Tokens tokens = Tokens::of(args, token_tile);
   const int all_units = ceil_div(args.k, 128), first_unit = split_start(args, all_units, rank);
-  const int units = split_start(args, all_units, rank + 1) - first_unit;
+  const int block_units = split_start(args, all_units, rank + 1) - first_unit;
 
-  const WeightStream stream(args, first_row + warp_row, g, t);
-  NO_UNROLL for (int unit = slice; unit < min(units, args.prefetch_steps); unit += SLICES)
-    stream.warm(first_unit + unit);
+  int units = block_units;  // none for a slot that is skipped
+  WeightStream stream;
+  Unit ring[DEPTH] = {};
+  Sums sums = {};
+  auto fill_ring = [&] {
+    UNROLL for (int d = 0, unit = k_slice; d < DEPTH; d++, unit += K_SLICES)
+      if (unit < units) stream.load(ring[d], first_unit + unit);
+  };
+  // The bias starts one slice's sums.
+  auto open_slot = [&](int slot) {
+    const int expert = __shfl_sync(ALL_LANES, local_expert(args, load_id(args, slot)), 0);
+    const Args own = of_expert(args, max(expert, 0));
+    if (expert < 0) units = 0;
+    stream = WeightStream(own, first_row + warp_row, g, t);
+    fill_ring();
+    UNROLL for (int i = 0; i < 4 && expert >= 0 && k_slice + rank == 0; i++)
+      sums[i / 2][0][i % 2 * 2] = load_bias(own, 0, first_row + warp_row + g + 8 * i);
+    return expert;
+  };
+
+  if (!STACKED) {
+    stream = WeightStream(args, first_row + warp_row, g, t);
+    NO_UNROLL for (int unit = slice; unit < min(units, args.prefetch_steps); unit += SLICES)
+      stream.warm(first_unit + unit);
+  }
+  float weight = 1;
+  if (IS_DOWN) {  // ahead of the wait: see `release_in_order`
+    weight = routing_weight(args, token_tile, share);
+    if (open_slot(tokens.first_in + share) < 0) weight = 0;
+  }
 
   // The same in all the cluster's blocks, and so is their inbox's address. The 64 makes
   // neighbouring tokens start in different banks.
   const int pitch = per_split(args, all_units + args.splits - 1) * UNIT_BYTES + 64;
   u8* staged = shared + 16;
-  Quantizer quantizer(staged, pitch, first_token, tokens, first_unit, units);
+  Quantizer quantizer(staged, pitch, tokens.first_in, tokens.in, first_unit, block_units);
   quantizer.locate(args);
-  const Reduction<THREADS> reduction = {(float*)(staged + tokens * pitch), shared_address(shared),
-                                        tokens};
+  const Reduction<THREADS> reduction = {(float*)(staged + tokens.in * pitch),
+                                        shared_address(shared), tokens.out};
   if (args.splits > 1 && threadIdx.x == 0) barrier_init(reduction.barrier, 1), publish_barriers();
   reduction.open_inbox(args);
   await_predecessor();
   release_successor();
 
   quantizer.load();
-  Unit ring[DEPTH] = {};
-  UNROLL for (int d = 0; d < DEPTH; d++)
-    if (slice + d * SLICES < units) stream.load(ring[d], first_unit + slice + d * SLICES);
+  if (GATE_RUN) open_slot(token_tile);
+  if (!STACKED) fill_ring();
   quantizer.finish(args);
   const u8* operands[TOKENS / 8];
   UNROLL for (int c = 0; c < TOKENS / 8; c++)
-    operands[c] = staged + min(8 * c + g, tokens - 1) * pitch + t * 16;
+    operands[c] = staged + (STACKED ? share : min(8 * c + g, tokens.in - 1)) * pitch + t * 16;
   __syncthreads();
 
-  Sums sums = {};
-  NO_UNROLL for (int round = slice; round < units; round += DEPTH * SLICES) {
+  NO_UNROLL for (int round = k_slice; round < units; round += DEPTH * K_SLICES) {
     UNROLL for (int d = 0; d < DEPTH; d++) {
-      const int unit = round + d * SLICES;
+      const int unit = round + d * K_SLICES, next = unit + DEPTH * K_SLICES;
       if (unit >= units) break;
       if (__builtin_expect(scales_fold(ring[d]), 1))
         multiply<true>(sums, ring[d], operands, unit * UNIT_BYTES);
       else multiply<false>(sums, ring[d], operands, unit * UNIT_BYTES);
-      if (unit + DEPTH * SLICES < units) stream.load(ring[d], first_unit + unit + DEPTH * SLICES);
+      if (next < units) stream.load(ring[d], first_unit + next);
     }
   }
 
   UNROLL for (int c = 0; c < TOKENS / 8; c++) {
     UNROLL for (int i = 0; i < 8; i++) {
       const int token = 8 * c + 2 * t + i % 2;
-      if (token < tokens)
-        *reduction.at(slice, token, warp_row + g + i / 2 * 8) = sums[i / 4][c][i % 4];
+      if (token < tokens.out)
+        *reduction.at(slice, token, warp_row + g + i / 2 * 8) = sums[i / 4][c][i % 4] * weight;
     }
   }
-  reduction.finish(args, rank, first_token, first_row);
+  reduction.finish(args, rank, tokens.first_out, first_row);
 }

@@ -43,7 +43,8 @@ DEVICE void decode(u32 octet, u32 factor, u32 (&pairs)[4]) {
 template <int TYPE>
 DEVICE void decode_in_order(const uint4& piece, int t, u32 factor, u32 (&pairs)[4]) {
   const u32 twice_each = 0x4400 + t * 0x1111;
-  const u32 bytes[2] = {permute(piece.x, piece.y, twice_each), permute(piece.z, piece.w, twice_each)};
+  const u32 bytes[2] = {permute(piece.x, piece.y, twice_each),
+                        permute(piece.z, piece.w, twice_each)};
   if (TYPE == BF16) {
     UNROLL for (int j = 0; j < 4; j++) {
       const u32 second = blend(bytes[j / 2] << 2, bytes[j / 2], 0x01FF01FF);

@@ -3,6 +3,8 @@
 #include "e5m2.cuh"
 #include "sums.cuh"
 
+using Fragment = Sums<TOKENS>::Fragment;
+
 // The pieces that a lane decodes: blocks t and t + 4, the *halves* of a step, of its two rows.
 struct Pieces {
   u32 first;  // the lane's first piece
@@ -32,7 +34,7 @@ DEVICE float2 powers_of_two(u32 scales) {
 // Warpgroups that issue together also finish together, and then the tensor cores idle while all of
 // them decode. Taking turns keeps them apart.
 struct Turns {
-  static constexpr int GROUPS = CONSUMERS / 128, FIRST_NAME = 2;
+  static constexpr int GROUPS = CONSUMERS / 128;
   static constexpr bool NEEDED = SLICES == 1 && GROUPS > 1;
   int group;
 
@@ -40,10 +42,10 @@ struct Turns {
     if (group == GROUPS - 1) pass();
   }
   DEVICE void take() const {
-    if (NEEDED) named_sync(FIRST_NAME + group, 256);
+    if (NEEDED) named_sync(TURN_BARRIERS + group, 256);
   }
   DEVICE void pass() const {
-    if (NEEDED) named_arrive(FIRST_NAME + (group + 1) % GROUPS, 256);
+    if (NEEDED) named_arrive(TURN_BARRIERS + (group + 1) % GROUPS, 256);
   }
 };
 
@@ -79,11 +81,13 @@ DEVICE void take_out_strays(Fragment& sums, u32 stage, const Pieces& pieces,
 }
 
 // What the tensor cores found in one phase, in units of each row's reference scale.
+template <int WIDTH>
 struct Product {
-  Fragment values;
+  float values[WIDTH / 2];
   u32 reference;
 
-  // Decodes all the weights first, so that the eight wgmmas run back to back.
+  // Decodes all the weights first, so that the eight wgmmas run back to back. Decoding beside
+  // them measured no faster.
   DEVICE void start(u32 stage, const Pieces& pieces, const StepScales& scales, const Turns& turns) {
     u32 weights[8][4];
     UNROLL for (int i = 0; i < 4; i++) {
@@ -97,9 +101,9 @@ struct Product {
     const u64 tokens = swizzled_operand(stage);
     turns.take();
     wgmma_fence();
-    wgmma_set(values, weights[0], tokens);
+    wgmma_set<WIDTH>(values, weights[0], tokens);
     UNROLL for (int i = 1; i < 8; i++)
-      wgmma_add(values, weights[i], tokens + chunk_at(0, 2 * i) / 16);
+      wgmma_add<WIDTH>(values, weights[i], tokens + chunk_at(0, 2 * i) / 16);
     wgmma_commit();
     turns.pass();
   }
@@ -110,6 +114,6 @@ struct Product {
   }
 
   DEVICE void add_to(Fragment& sums) const {
-    add_scaled<CHUNKS * 4>(sums, values, powers_of_two(reference));
+    add_scaled<WIDTH / 2>(sums, values, powers_of_two(reference));
   }
 };

@@ -1,13 +1,12 @@
 // The warpgroup of wgmma.cu that fills the ring.
 #pragma once
-#include "ring.cuh"
+#include "schedule.cuh"
 
 // One thread's part of a tile's weights: one piece in every ROUND rows, and 16 scale bytes.
 struct WeightCopies {
   static constexpr int ROUND = PRODUCERS / STEP_BLOCKS;
   const u8* pieces;
   const u8* scales;
-  i64 round_pitch;
   int row, block;
   int rounds, piece_steps;  // how many rounds, and how many steps, have this piece
   bool has_scales;
@@ -16,48 +15,87 @@ struct WeightCopies {
       : row(thread / (16 * STEP_BLOCKS) * 16 + thread % 16), block(thread / 16 % STEP_BLOCKS) {
     const int scale_row = first_row + thread / 16 * 32;
     pieces = weight_piece(args, first_row + row, block);
-    scales = args.b_scale + scale_row * args.b_scale_stride + thread % 16 * 16;
-    round_pitch = ROUND * args.b_stride;
+    scales = weight_scale(args, scale_row, 0) + thread % 16 * 16;
     rounds = (u32)(args.n - first_row - row + ROUND - 1) / ROUND;
     piece_steps = (u32)(args.k / 32 - block + STEP_BLOCKS - 1) / STEP_BLOCKS;
     has_scales = thread < ROWS / 2 && scale_row < args.n;
   }
 
+  DEVICE static i64 pitch_after(const Args& args, int round) {
+    return (stored_row(args, (round + 1) * ROUND) - stored_row(args, round * ROUND)) *
+           args.b_stride;
+  }
   DEVICE const u8* first_piece(u32 step) const {
     return pieces + step * (STEP_BLOCKS * BLOCK_PITCH);
   }
   DEVICE const u8* step_scales(u32 step) const { return scales + step / (8 / STEP_BLOCKS) * 256; }
 
-  DEVICE void warm(int step) const {
+  DEVICE void warm(const Args& args, int step) const {
     const u8* piece = first_piece(step);
-    UNROLL for (int round = 0; round < ROWS / ROUND; round++, piece += round_pitch)
+    UNROLL for (int round = 0; round < ROWS / ROUND; piece += pitch_after(args, round++))
       if (round < rounds && step < piece_steps) prefetch(piece);
     if (has_scales) prefetch(step_scales(step));
   }
 
   // Pieces past N or K become zeros.
-  DEVICE void start(u32 stage, int step, int thread) const {
+  DEVICE void start(const Args& args, u32 stage, int step, int thread) const {
     const u8* piece = first_piece(step);
     const int present = step < piece_steps ? rounds : 0;
     const u32 even = piece_at(row, block), odd = piece_at(row + ROUND, block);
-    UNROLL for (int round = 0; round < ROWS / ROUND; round++, piece += round_pitch)
+    UNROLL for (int round = 0; round < ROWS / ROUND; piece += pitch_after(args, round++))
       copy16(stage + (round % 2 ? odd : even) + round / 2 * 4096, piece, round < present);
-    if (thread < ROWS / 2) copy16(stage + SCALES_AT + thread * 16, step_scales(step), has_scales);
+    copy16(stage + SCALES_AT + thread * 16, step_scales(step), has_scales, thread < ROWS / 2);
   }
 };
 static_assert(ROWS / 2 <= PRODUCERS, "one thread copies 16 scale bytes");
 
-// A step of staged A is one run of bytes.
-struct StagedCopies {
+constexpr int LINES = TOKEN_BYTES / 128;  // of a token, in a step
+
+// A tile's part of a line of staged A is one run of bytes. Here and in GatheredCopies, tokens past
+// the end keep stale bytes, which reach only their own sums.
+struct BulkCopies {
   const u8* tokens;
+  u32 bytes;
 
-  DEVICE StagedCopies(const Args& args, int first_token, u32)
-      : tokens(args.staged + (i64)first_token * ceil_div(args.k, 32 * STEP_BLOCKS) * TOKEN_BYTES) {}
+  DEVICE BulkCopies(const Args& args, int first_token, u32)
+      : tokens(args.staged + first_token * 128ll), bytes(min(args.m - first_token, TOKENS) * 128) {}
 
-  DEVICE void start(const Ring& ring, int step, int thread) const {
+  DEVICE void start(const Args& args, const Ring& ring, int step, int thread) const {
     if (thread) return;
-    expect_bytes(ring.full(), WEIGHTS_AT);
-    copy_bulk(ring.stage(), tokens + (i64)step * WEIGHTS_AT, WEIGHTS_AT, ring.full());
+    expect_bytes(ring.full(), LINES * bytes);
+    const i64 pitch = args.m * 128ll;
+    const u8* line = tokens + step * LINES * pitch;
+    UNROLL for (int i = 0; i < LINES; i++, line += pitch)
+      copy_bulk(ring.stage() + i * LINE_PITCH, line, bytes, ring.full());
+  }
+};
+
+// Any rows of staged A. A thread takes one chunk of each line, of every ROUND-th token.
+struct GatheredCopies {
+  static constexpr int ROUND = PRODUCERS / 8, ROUNDS = (TOKENS + ROUND - 1) / ROUND;
+  u32 chunks[ROUNDS];  // in the first line
+  int rounds;
+
+  DEVICE GatheredCopies(const Args& args, int first_token, u32 thread) {
+    const int token = first_token + thread / 8;
+    rounds = (args.m - token + ROUND - 1) / ROUND;
+    UNROLL for (int round = 0; round < ROUNDS; round++) {
+      const u32 row = source_token(args, token + round * ROUND);
+      chunks[round] = row * args.staged_lines * 8 + (thread ^ row) % 8;
+    }
+  }
+
+  // The intermediate result has no padding, so its blocks past K become zeros.
+  DEVICE void start(const Args& args, const Ring& ring, int step, u32 thread) const {
+    const u32 first = ring.stage() + chunk_at(thread / 8, thread % 8);
+    const int blocks_left = args.k / 32 - step * STEP_BLOCKS - thread % 8 / 4;
+    const u8* lines = args.staged + step * TOKEN_BYTES;
+    UNROLL for (int i = 0; i < ROUNDS * LINES; i++) {
+      const int round = i / LINES, line = i % LINES;
+      copy16(first + line * LINE_PITCH + round * ROUND * 128,
+             lines + chunks[round] * 16ull + line * 128, !IS_DOWN || 2 * line < blocks_left,
+             round < rounds);
+    }
   }
 };
 
@@ -77,7 +115,7 @@ struct DirectCopies {
   }
 
   // Octets past M or K become zeros.
-  DEVICE void start(const Ring& ring, int step, u32 thread) const {
+  DEVICE void start(const Args&, const Ring& ring, int step, u32 thread) const {
     const u8* octet = octets + (i64)step * TOKEN_BYTES;
     const int present = step < octet_steps ? rounds : 0;
     const u32 even = chunk_at(thread / OCTETS, thread % OCTETS);
@@ -88,28 +126,41 @@ struct DirectCopies {
   }
 };
 
+// The consumers set the barriers up meanwhile, so a dense block's first copies are ready to go.
 template <class TokenCopies>
-DEVICE void produce(const Args& args, u32 shared) {
+DEVICE void produce(const Args& all, u32 shared) {
   const int thread = threadIdx.x - CONSUMERS;
-  const Schedule schedule(args);
-  int warm_end = min(schedule.end_step, schedule.first_step + args.prefetch_steps);
+  ProducerSchedule schedule(all);
   Ring ring = {shared, 0, 1};  // on the first lap, the wait for parity 1 returns at once
-  NO_UNROLL for (int tile = schedule.first_tile; tile < schedule.tiles(); tile += schedule.stride) {
-    const int2 corner = schedule.corner(tile);
-    const WeightCopies weights(args, corner.y, thread);
-    const TokenCopies tokens(args, corner.x, thread);
-    NO_UNROLL for (int step = schedule.first_step; step < warm_end; step++)
-      weights.warm(step);
-    warm_end = 0;
-    await_predecessor();  // only now, so that the copies follow at once
+  bool waited = STACKED;
+  if (STACKED) meet_at_start();
+  NO_UNROLL for (Tile tile; schedule.next(all, ring, tile);) {
+    const Args args = tile.view(all);
+    const WeightCopies weights(args, tile.first_row, thread);
+    const TokenCopies tokens(args, tile.first_token, thread);
+    if (!waited) {
+      const int warm_end = min(schedule.end_step, schedule.first_step + args.prefetch_steps);
+      NO_UNROLL for (int step = schedule.first_step; step < warm_end; step++)
+        weights.warm(args, step);
+      meet_at_start();
+      await_predecessor();
+      waited = true;
+    }
     NO_UNROLL for (int step = schedule.first_step; step < schedule.end_step;
                    step++, ring.advance(1)) {
       barrier_wait(ring.empty(), ring.parity);
-      if (STAGED) tokens.start(ring, step, thread);
-      weights.start(ring.stage(), step, thread);
-      if (!STAGED) tokens.start(ring, step, thread);
+      if (IN_BULK) tokens.start(args, ring, step, thread);
+      weights.start(args, ring.stage(), step, thread);
+      if (!IN_BULK) tokens.start(args, ring, step, thread);
       arrive_after_copies(ring.full());
+      if (STACKED && thread == 0) ClaimedSchedule::post(ring, tile);
     }
+  }
+  if (STACKED) {
+    barrier_wait(ring.empty(), ring.parity);
+    arrive_after_copies(ring.full());
+    if (thread == 0) ClaimedSchedule::post(ring, {});
+    await_predecessor();  // or later launches could overtake it
   }
   finish_copies();
 }

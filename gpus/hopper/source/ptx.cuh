@@ -86,6 +86,12 @@ DEVICE uint4 load16(const u8* p) {
   return v;
 }
 
+DEVICE uint2 load8(const u8* p) {
+  uint2 v;
+  asm volatile("ld.global.v2.u32 {%0, %1}, [%2];" : "=r"(v.x), "=r"(v.y) : "l"(p));
+  return v;
+}
+
 // For bytes that nobody reads again.
 DEVICE uint4 load16_once(const u8* p) {
   uint4 v;
@@ -117,6 +123,19 @@ DEVICE void store8_if(bool wanted, u8* p, u32 x, u32 y) {
 DEVICE void store16_if(bool wanted, u8* p, u32 x, u32 y, u32 z, u32 w) {
   STORE_IF("st.global.v4.u32 [%1], {%2, %3, %4, %5}", "r"(x), "r"(y), "r"(z), "r"(w));
 }
+
+// Counters between blocks. What a thread wrote before it counts is seen by one that reads the
+// count.
+DEVICE u32 take_ticket(u8* counter) { return atomicAdd((u32*)counter, 1); }
+DEVICE void count_releasing(u8* counter) {
+  asm volatile("red.release.gpu.global.add.u32 [%0], 1;" ::"l"(counter) : "memory");
+}
+DEVICE u32 load_acquiring(const u8* counter) {
+  u32 v;
+  asm volatile("ld.acquire.gpu.global.u32 %0, [%1];" : "=r"(v) : "l"(counter) : "memory");
+  return v;
+}
+DEVICE void pause() { __nanosleep(100); }
 
 DEVICE u32 shared_address(const void* p) { return (u32)__cvta_generic_to_shared(p); }
 

@@ -1,18 +1,6 @@
 // `quantize`: floats to packed codes and scale bytes. A thread takes one octet.
 #include "activations.cuh"
 
-// Times 2^-126, a value's three magnitude bits are bits 8 to 6 (see halves.cuh). The sign
-// comes from the input, since rounding loses that of a zero.
-DEVICE u32 encode(const Octet& q, const RawOctet& raw) {
-  u32 codes = 0;
-  UNROLL for (int j = 0; j < 4; j++) {
-    const u32 two =
-        pair_mul(q.pairs[j], 0x00800080) >> 6 & 0x00070007 | bf16_pair(raw, j) >> 12 & 0x00080008;
-    codes |= ((two | two >> 12) & 0xFF) << 8 * j;
-  }
-  return q.scale == NAN_SCALE ? 0 : codes;
-}
-
 // Grid: (rows, padding included; as many as cover the octets of a row, padding included).
 extern "C" __global__ void f4gemm_quantize(const __grid_constant__ Args args) {
   release_successor();

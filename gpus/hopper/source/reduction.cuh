@@ -10,6 +10,7 @@
 #pragma once
 #include "async.cuh"
 #include "epilogue.cuh"
+#include "gating.cuh"
 
 constexpr int MAX_SPLITS = 8;  // the largest portable cluster
 
@@ -48,14 +49,21 @@ struct Reduction {
 
   DEVICE void finish(const Args& args, int rank, int first_token, int first_row) const {
     const int lane = threadIdx.x % 32, fours = tokens * (ROWS / 4), runs = ceil_div(fours, 32);
+    // For whole warps, since a gate's sums meet the up projection's in a shuffle.
     auto store = [&](u32 four, const float4& sum) {
-      store_columns<4>(args, first_token + four / (ROWS / 4), first_row + four % (ROWS / 4) * 4,
-                       {sum.x, sum.y, sum.z, sum.w});
+      float x[4] = {sum.x, sum.y, sum.z, sum.w};
+      int column = first_row + four % (ROWS / 4) * 4;
+      if (GATE_RUN) {
+    UNROLL for (float& value : x)
+          value = gated(args, value, __shfl_xor_sync(ALL_LANES, value, RUN / 4));
+        column = column < args.n && column / RUN % 2 == 0 ? hidden_column(column) : args.n;
+      }
+      if (four < fours) store_columns<4>(args, first_token + four / (ROWS / 4), column, x);
     };
     sync();
     if (args.splits == 1) {
-    UNROLL_TWICE for (int four = threadIdx.x; four < fours; four += THREADS)
-        store(four, over_slices(four));
+      UNROLL_TWICE for (int four = threadIdx.x; four - lane < fours; four += THREADS)
+        store(four, over_slices(min(four, fours - 1)));
       return;
     }
 
@@ -75,7 +83,7 @@ struct Reduction {
       float4 sum = received[0];
       UNROLL for (int block = 1; block < MAX_SPLITS; block++)
         if (block < args.splits) sum += received[block * 32];
-      if (four < fours) store(four, sum);
+      store(four, sum);
     }
   }
 

@@ -6,21 +6,28 @@
 //   weights  [ROWS / 16, STEP_BLOCKS, 16 rows]   16-byte pieces, with the rows `staggered`
 //   scales   [ROWS / 32, 256 bytes]              as they lie in memory, always for 8 blocks
 #pragma once
-#include "format.cuh"
-#include "reduction.cuh"
+#include "async.cuh"
+#include "stacks.cuh"
 
 constexpr int LANE_ROWS = 2 * PHASES;
 constexpr int ROW_WARPS = ROWS / (8 * LANE_ROWS);  // side by side; SLICES of them follow along K
 constexpr int CONSUMERS = ROW_WARPS * SLICES * 32;
 constexpr int PRODUCERS = 128;
+constexpr bool IN_BULK = STAGED && !STACKED;  // whether the copy engine brings the tokens
 
-constexpr int INBOX_BARRIER_AT = STAGES * 16;  // after the ring's own
-constexpr int RING_AT = 1024;                  // wgmma's swizzle repeats at this distance
+// Named barriers. The first two begin sets, with one for each warpgroup of consumers.
+constexpr int TURN_BARRIERS = 2, GROUP_BARRIERS = 6, PRODUCER_BARRIER = 10;
+
+// Shared memory begins with two barriers for each stage, and what schedule.cuh passes on.
+constexpr int INBOX_BARRIER_AT = STAGES * 16;
+constexpr int CLAIMS_AT = INBOX_BARRIER_AT + 16, POSTED_AT = CLAIMS_AT + 32;
+constexpr int RING_AT = 1024;  // wgmma's swizzle repeats at this distance
 constexpr int TOKEN_BYTES = STEP_BLOCKS * 4 * TOKEN_BITS;
 constexpr int LINE_PITCH = TOKENS * 128;
 constexpr int WEIGHTS_AT = TOKENS * TOKEN_BYTES;
 constexpr int SCALES_AT = WEIGHTS_AT + ROWS * STEP_BLOCKS * 16;
 constexpr int STAGE_BYTES = SCALES_AT + (ROWS * 8 + 1023) / 1024 * 1024;
+constexpr int RING_END = RING_AT + STAGES * STAGE_BYTES;
 static_assert(STAGES % SLICES == 0, "a barrier's parity misleads a consumer that skips a lap");
 
 // Where a row's piece stands among the 16 of its block, so that the eight pieces that are read
@@ -55,6 +62,12 @@ struct LaneScales {
   }
 };
 
+// Once, for the whole block. After it the barriers are set up.
+DEVICE void meet_at_start() {
+  named_sync(0, CONSUMERS + PRODUCERS);
+  if (STACKED) release_in_order();
+}
+
 // A position in the ring. `full` completes when a stage has landed, `empty` when it has been used.
 struct Ring {
   u32 base;
@@ -64,35 +77,15 @@ struct Ring {
   DEVICE u32 stage() const { return base + RING_AT + slot * STAGE_BYTES; }
   DEVICE u32 full() const { return base + slot * 16; }
   DEVICE u32 empty() const { return full() + 8; }
+  DEVICE u32 posted() const { return full() + POSTED_AT; }
+
+  DEVICE void wait_until_full() const {
+    barrier_wait(full(), parity);
+    if (!IN_BULK) publish_to_wgmma();
+  }
 
   DEVICE void advance(int slots) {
     slot += slots;
     if (slot >= STAGES) slot -= STAGES, parity ^= 1;
-  }
-};
-
-// The block's share of the work: steps [first_step, end_step) of every `stride`-th tile.
-struct Schedule {
-  int first_tile, rank, stride, token_tiles, row_tiles, steps, first_step, end_step;
-
-  DEVICE Schedule(const Args& args)
-      : first_tile(per_split(args, blockIdx.x)),
-        rank(blockIdx.x - first_tile * args.splits),
-        stride(per_split(args, gridDim.x)),
-        token_tiles(ceil_div(args.m, TOKENS)),
-        row_tiles(ceil_div(args.n, ROWS)),
-        steps(ceil_div(args.k, 32 * STEP_BLOCKS)),
-        first_step(split_start(args, steps, rank)),
-        end_step(split_start(args, steps, rank + 1)) {}
-
-  DEVICE int tiles() const { return token_tiles * row_tiles; }
-
-  // (first token, first row). Tiles that run together form a patch, which shares operands in L2.
-  DEVICE int2 corner(int tile) const {
-    constexpr int BAND = 16;
-    if (token_tiles == 1) return make_int2(0, tile * ROWS);
-    const u32 band = (u32)tile / (BAND * row_tiles), within = tile - band * BAND * row_tiles;
-    const u32 height = min(BAND, token_tiles - (int)band * BAND);
-    return make_int2((band * BAND + within % height) * TOKENS, within / height * ROWS);
   }
 };

@@ -4,8 +4,8 @@
 // float32 sums. A *batch* is two blocks of one phase. One is decoded while the last is multiplied.
 //
 // The tensor cores want neighbouring values of K in a register, and the cheapest decoding pairs
-// values that are 4 apart. So one operand has to be rearranged: few tokens by a launch of
-// stage_wide.cu (STAGED), and otherwise the weights, by `decode_in_order`.
+// values that are 4 apart. So one operand has to be rearranged: the tokens by an earlier
+// launch (STAGED), and otherwise the weights, by `decode_in_order`.
 #pragma once
 #include "halves.cuh"
 #include "sums.cuh"
@@ -84,12 +84,23 @@ struct MainLoop {
     return __shfl_sync(ALL_LANES, held, block % 4, 4);
   }
 
-  DEVICE void run(const Args& args, Sums& sums, Ring& ring, int2, int first_step,
-                  int end_step) const {
+  // Ends in `finish(sums)`, whose type depends on their width.
+  template <class Finish>
+  DEVICE void run(const Args& args, Ring& ring, const Tile& tile, int first_step, int end_step,
+                  Finish finish) const {
+    at_width(args.m - tile.first_token, [&](auto width) {
+      Sums<decltype(width)::value> sums = {};
+      multiply(args, sums, ring, first_step, end_step);
+      finish(sums);
+    });
+  }
+
+  template <int WIDTH>
+  DEVICE void multiply(const Args& args, Sums<WIDTH>& sums, Ring& ring, int first_step,
+                       int end_step) const {
     u32 unreleased = 0;
     NO_UNROLL for (int step = first_step; step < end_step; step += SLICES) {
-      barrier_wait(ring.full(), ring.parity);
-      if (!STAGED) publish_to_wgmma();
+      ring.wait_until_full();
       const u32 stage = ring.stage();
       Codes codes[BATCHES];
       auto load = [&](int batch) {
@@ -107,8 +118,8 @@ struct MainLoop {
         load(batch + AHEAD);
         wgmma_fence();
         UNROLL for (int i = 0; i < 4; i++)
-          wgmma_add(sums.of_phase[phase], weights[i],
-                    swizzled_operand(stage) + chunk_at(0, 4 * first + 2 * i) / 16);
+          wgmma_add<WIDTH>(sums.of_phase[phase], weights[i],
+                           swizzled_operand(stage) + chunk_at(0, 4 * first + 2 * i) / 16);
         wgmma_commit();
         wgmma_wait<1>();
         if (!DRAINS && batch == 0 && unreleased) barrier_arrive(unreleased);
@@ -144,9 +155,10 @@ struct MainLoop {
       pin(weights[i / 4][i % 4]);
   }
 
-  DEVICE static void drain(Sums& sums) {
+  template <int WIDTH>
+  DEVICE static void drain(Sums<WIDTH>& sums) {
     wgmma_wait();
-    UNROLL for (Fragment& fragment : sums.of_phase)
+    UNROLL for (auto& fragment : sums.of_phase)
       pin(fragment);
   }
 
@@ -157,7 +169,8 @@ struct MainLoop {
     UNROLL for (int phase = 0; phase < PHASES; phase++) {
       const uint2 words = lane_scales.load(stage, phase);
       UNROLL for (int half = 0; half < HALVES; half++) {
-        const u32 two = lane_scales.pick(words, HALVES == 1 ? step & 1 : half, blocks_left > 4 * half);
+        const u32 two =
+            lane_scales.pick(words, HALVES == 1 ? step & 1 : half, blocks_left > 4 * half);
         scales[phase][half] = two;
         carries |= two + (255 - MAX_FOLDED_SCALE) * BOTH_HALVES;
       }
@@ -167,7 +180,8 @@ struct MainLoop {
 
   // The warp multiplies each block that has a stray again, unscaled, and scales the product in
   // float32. All-zero blocks need that only if their scale is NaN.
-  DEVICE void add_strays(Sums& sums, u32 stage, const Scales& scales) const {
+  template <int WIDTH>
+  DEVICE void add_strays(Sums<WIDTH>& sums, u32 stage, const Scales& scales) const {
     UNROLL for (int phase = 0; phase < PHASES; phase++) {
       u32 all_fit = ~0u, blocks = 0;
       UNROLL for (u32 two : scales[phase])

@@ -57,6 +57,10 @@ inline float __uint_as_float(unsigned x) { return bit_cast<float>(x); }
 inline unsigned __float_as_uint(float x) { return bit_cast<unsigned>(x); }
 inline int __clz(int x) { return x ? __builtin_clz(x) : 32; }
 inline int __ffs(int x) { return __builtin_ffs(x); }
+#define __expf expf
+inline float rsqrtf(float x) { return 1 / sqrtf(x); }
+inline float __fdividef(float a, float b) { return a / b; }
+inline unsigned atomicAdd(unsigned* p, unsigned x) { return (*p += x) - x; }
 inline float __fmul_rn(float a, float b) { return a * b; }
 
 // ---- Threads
@@ -285,6 +289,7 @@ inline void prefetch(const u8* p) { global<u8>(p); }
 inline void prefetch_near(const u8* p) { global<u8>(p); }
 inline uint4 load16(const u8* p) { return global<uint4>(p); }
 inline uint4 load16_once(const u8* p) { return global<uint4>(p); }
+inline uint2 load8(const u8* p) { return global<uint2>(p); }
 inline u32 load4(const u8* p) { return global<u32>(p); }
 inline u32 load2(const u8* p) { return global<u16>(p); }
 inline u32 load1(const u8* p) { return global<u8>(p); }
@@ -300,6 +305,11 @@ inline void store8_if(bool wanted, u8* p, u32 x, u32 y) {
 inline void store16_if(bool wanted, u8* p, u32 x, u32 y, u32 z, u32 w) {
   if (wanted) global<uint4>(p) = {x, y, z, w};
 }
+
+inline u32 take_ticket(u8* counter) { return global<u32>(counter)++; }
+inline void count_releasing(u8* counter) { global<u32>(counter)++; }
+inline u32 load_acquiring(const u8* counter) { return load4(counter); }
+#define pause yield
 
 inline u32 shared_address(const void* p) { return (const u8*)p - dynamic_shared(); }
 template <class T>
@@ -343,8 +353,8 @@ inline void barrier_wait(u32 at, u32 parity) {
     yield();
 }
 inline void barrier_wait_for_cluster(u32 at, u32 parity) { barrier_wait(at, parity); }
-inline void copy16(u32 to, const u8* from, bool present) {
-  shared_at<uint4>(to) = present ? load16(from) : uint4{};
+inline void copy16(u32 to, const u8* from, bool present, bool wanted = true) {
+  if (wanted) shared_at<uint4>(to) = present ? load16(from) : uint4{};
 }
 inline void copy_bulk(u32 to, const u8* from, u32 bytes, u32 barrier) {
   for (u32 i = 0; i < bytes; i += 16)
@@ -367,19 +377,19 @@ template <class T>
 void pin(T&) {}
 
 #ifdef TOKEN_TYPE
-template <int COUNT>
-void wgmma_add(float (&sums)[COUNT], const u32 (&weights)[4], u64 tokens) {
+template <int WIDTH>
+void wgmma_add(float* sums, const u32 (&weights)[4], u64 tokens) {
   auto* mail = exchange({weights[0], weights[1], weights[2], weights[3]});
   const u8* shared = dynamic_shared();
-  multiply_add<TOKEN_TYPE, COUNT>(sums, mail, [&](int token, int w) {
+  multiply_add<TOKEN_TYPE, WIDTH / 2>(sums, mail, [&](int token, int w) {
     const u32 at = tokens * 16 + token * 128 + 4 * w;
     return *(const u32*)(shared + (at ^ (at >> 7 & 7) << 4));
   });
 }
-template <int COUNT>
-void wgmma_set(float (&sums)[COUNT], const u32 (&weights)[4], u64 tokens) {
-  std::fill(sums, sums + COUNT, 0.f);
-  wgmma_add(sums, weights, tokens);
+template <int WIDTH>
+void wgmma_set(float* sums, const u32 (&weights)[4], u64 tokens) {
+  std::fill(sums, sums + WIDTH / 2, 0.f);
+  wgmma_add<WIDTH>(sums, weights, tokens);
 }
 #endif
 

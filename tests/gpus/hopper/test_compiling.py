@@ -11,11 +11,13 @@ from f4gemm.gpus import HOPPER
 from f4gemm.gpus.hopper import disk_cache, nvrtc
 from f4gemm.gpus.hopper.program import Program
 from f4gemm.plan.config import Config
+from f4gemm.plan.experts import ExpertsProblem
 from f4gemm.plan.problems import GemmProblem, Operand, QuantizeProblem
 from support.problems import gemm_problem
 
 PLAIN = GemmProblem.dense("quant_gemm", 64, 4096, 4096)
 W4A8, W4A16 = (replace(PLAIN, precision=precision) for precision in ("w4a8", "w4a16"))
+EXPERTS = ExpertsProblem.dense(4, 2880, 2880, 32, 4, "w4a8")
 AWKWARD = gemm_problem(
     64,
     4090,
@@ -56,6 +58,9 @@ def report(program):
         (W4A8, "wgmma_176x128_k1_d3"),
         (W4A16, "wide_64x128_k2_d4"),
         (W4A16, "direct_256x128_k1_d3"),
+        (EXPERTS, "sorted16_128x256_k1_d4"),
+        (EXPERTS, "sorted16_16x128_k1_d3"),
+        (EXPERTS, "slots_8x32_k4_d2"),
         (AWKWARD, "fused_8x64_k8_d2"),
         (AWKWARD, "wgmma_32x128_k2_d8"),
     ],

@@ -10,18 +10,17 @@ import pytest
 import torch
 
 import f4gemm
+from f4gemm.gpus import HOPPER
 from f4gemm.gpus.hopper import launches
-from f4gemm.gpus.hopper.family import FAMILIES, parse
+from f4gemm.gpus.hopper.family import FAMILIES
 from f4gemm.launcher import calls
-from f4gemm.launcher.backends import driver_for, use_driver
+from f4gemm.launcher.backends import driver_for
 from f4gemm.launcher.bind import bind
 from f4gemm.launcher.options import Options
 from f4gemm.plan.config import Config
 from f4gemm.plan.launches import Plan
 from f4gemm.quant import format, layouts
 from support.operands import Case, Guards, exact_product
-
-from . import hopper_on_cpu
 
 
 class Route(NamedTuple):
@@ -32,6 +31,10 @@ class Route(NamedTuple):
 
     def __str__(self):
         return f"{self.kernel}-{self.precision}-{str(self.dtype).removeprefix('torch.')}"
+
+    @property
+    def tile(self):
+        return HOPPER.resolve(self.kernel)[0].parse(self.kernel)
 
     def options(self, **others):
         return Options(kernel=self.kernel, splits=self.splits, precision=self.precision, **others)
@@ -55,17 +58,6 @@ ROUTES = [
     Route("direct_128x256_k1_d4", 1, "w4a16"),
     Route("direct_64x128_k1_d8", 3, "w4a16", torch.float16),
 ]
-
-
-@pytest.fixture(params=["cpu", pytest.param("cuda", marks=pytest.mark.hopper)])
-def device(request):
-    if request.param == "cuda":
-        yield "cuda"
-        return
-    if reason := hopper_on_cpu.unavailable():
-        pytest.skip(reason)
-    with use_driver(hopper_on_cpu.Driver()):
-        yield "cpu"
 
 
 def normal(*shape, seed=0):
@@ -105,7 +97,7 @@ def relative_error(result, expected):
 
 
 def check_ragged_shapes(route, device):
-    tokens = parse(route.kernel).tokens
+    tokens = route.tile.tokens
     for m, n, k, splits in [(1, 4, 32, 1), (tokens + 3, 300, 1312, 1), (5, 132, 4384, 7)]:
         case, guards = route.case(m, n, k, device), Guards()
         out = guards.place(case.out(), gap=-n % 8, output=True)
@@ -122,7 +114,13 @@ def test_ragged_shapes(device, route):
 @pytest.mark.hopper
 @pytest.mark.parametrize(
     "route",
-    [Route(t.name, 1, precision) for f in FAMILIES for t in f.tiles for precision in f.precisions],
+    [
+        Route(tile.name, 1, precision)
+        for family in FAMILIES
+        for tile in family.tiles
+        for precision in family.precisions
+        if tile.kind != "wide" or precision == "w4a16"  # the others differ only in their staging
+    ],
     ids=str,
 )
 def test_every_tile(route):
@@ -136,6 +134,7 @@ def test_every_tile(route):
         Route("fused_16x64_k4_d1", 1, "w4a16", torch.float32),
         Route("wide_32x192_k1_d5", 1, "w4a16", torch.float32),
         Route("wgmma_32x128_k2_d8", 1, "w4a8", torch.float32),
+        Route("wide_96x128_k1_d6", 1, "w4a4", torch.float16),
     ],
     ids=str,
 )
@@ -179,13 +178,48 @@ def test_small_blocks_count_when_the_other_operand_is_large(run, exact, route, s
     """Every block adds as much as any other, so none can be dropped. e5m2 ends at a span of 13."""
     if route.dtype == torch.float16:
         span = min(span, 13)
-    if (route.precision, parse(route.kernel).kind) == ("w4a8", "wgmma"):
+    if (route.precision, route.tile.kind) == ("w4a8", "wgmma"):
         span = min(span // 3, 4)  # a token has one scale, under which e4m3 spans 2^14
     shift = integers(-span, span, 1, 32)
     a = (normal(40, 32, 32) * torch.exp2(-shift.float()).unsqueeze(-1)).flatten(1)
     codes, scales = weights(256, 1024)
     scales = (scales + shift).to(torch.uint8)
     assert relative_error(run(a, codes, scales), exact(a, codes, scales)) < 2e-3
+
+
+@pytest.mark.parametrize("route", ROUTES[1:4], ids=str)
+def test_tiny_activation_blocks_are_left_out_only_where_they_cannot_show(run, exact):
+    """Token 1 spans 200 binades. Token 2's large block meets zeros, and token 3's in some rows."""
+    a, w = normal(20, 1024), normal(80, 1024, seed=1)
+    a[:, 256:384] *= 2e-9
+    a[1] *= torch.exp2(integers(-100, 100, 32).float()).repeat_interleave(32)
+    a[2, 32:64] *= 2.0**40
+    a[3, 992:] *= 2.0**40
+    w[:, 32:64], w[:40, 992:] = 0, 0
+    b = format.quantize(w, "even")
+    result, expected = run(a, *b).double(), exact(a, *b)
+    typical = expected.square().mean(1, keepdim=True).sqrt()
+    assert ((result - expected).abs() <= 2**-8 * expected.abs() + 2**-9 * typical).all()
+    assert relative_error(result[3, :32], expected[3, :32]) < 4e-3
+
+
+@pytest.mark.parametrize(("cancel", "fp8_share"), [(True, 2**-10), (False, 2**-5)])
+def test_errors_beside_outliers_are_within_the_stated_bound(run, exact, route, cancel, fp8_share):
+    """The fp8 tensor cores cut each product off 14 bits below the largest that they have met.
+
+    That shows where outliers cancel, and most of all where the small products have one sign.
+    """
+    a, w = normal(24, 1024), normal(128, 1024, seed=1)
+    if cancel:
+        a[:, 5], a[:, 200] = 1000, -1000
+        w[:, 192:224] = w[:, :32].roll(3, 1)
+    else:
+        a, w = a.abs(), w.abs()
+        a[:, ::256] = torch.exp2(torch.arange(24) % 8 + 8.0)[:, None]
+    b = format.quantize(w, "even")
+    expected, sizes = exact(a, *b), exact(a.abs(), b[0] & 0x77, b[1])
+    share = fp8_share if route.tile.kind == "wgmma" else 2**-15
+    assert ((run(a, *b) - expected).abs() <= 2**-8 * expected.abs() + share * sizes).all()
 
 
 def test_every_weight_scale(run, exact):
@@ -286,7 +320,7 @@ def test_quantize_equals_torch_byte_for_byte(device, dtype, rounding):
 
 @pytest.mark.hopper
 def test_a_refused_launch_names_the_kernel_and_the_cause():
-    too_many_threads = launches.launch("read_floor", (), {}, lambda _: (1, 1, 1), 2048)
+    too_many_threads = launches.launch("read_floor", {}, {}, lambda _: (1, 1, 1), 2048)
     driver = driver_for(torch.empty(0, device="cuda").device)
     run = bind(Plan(Config("read_floor"), range(1, 2), {}, {}, (too_many_threads,)), driver)
     with pytest.raises(f4gemm.Error, match=r"launching f4gemm_read_floor failed with CUDA_ERROR_"):

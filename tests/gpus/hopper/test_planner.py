@@ -3,14 +3,18 @@
 from dataclasses import replace
 
 import pytest
-from hypothesis import assume, given
+import torch
+from hypothesis import assume, given, settings
 from hypothesis import strategies as st
 
 import f4gemm
 from f4gemm.gpus import HOPPER
 from f4gemm.gpus.hopper.family import FAMILIES
 from f4gemm.gpus.hopper.tiles import MAX_SHARED_BYTES
+from f4gemm.launcher import validate
+from f4gemm.launcher.experts.validate import experts_problem
 from f4gemm.launcher.select import select
+from f4gemm.plan.experts import ExpertsProblem
 from f4gemm.plan.problems import MAX_K, MAX_M, MAX_N, GemmProblem
 from f4gemm.quant.constants import PRECISIONS
 
@@ -79,7 +83,7 @@ def test_batch_invariant_plans_never_cut_k(m, precision, kind):
         ("wgmma_32x128_k2_d5", "multiple of its slices"),
         ("wgmma_32x128_k0_d4", "64 to 256 rows"),
         ("wgmma_128x256_k1_d4", "shared memory"),
-        ("wide_256x128_k1_d2", "shared memory"),
+        ("wide_256x128_k1_d4", "shared memory"),
         ("direct_256x256_k1_d2", "registers"),
     ],
 )
@@ -101,3 +105,46 @@ def test_a_forced_kernel_that_does_not_fit_is_refused(kernel, splits, cause):
 def test_tiles_too_many_to_count_are_refused(kernel, m):
     with pytest.raises(f4gemm.Error, match="too small for a grid"):
         select(GemmProblem.dense("quant_gemm", m, MAX_N, 256), H100, kernel, 1)
+
+
+@pytest.mark.parametrize(
+    ("change", "uneven"),
+    [
+        (lambda scales: scales[:, :4].sub_(30), False),  # dead channels
+        (lambda scales: scales[:, ::3].zero_(), False),  # blocks of zeros
+        (lambda scales: scales[7, ::8].sub_(30), True),
+        (lambda scales: scales[7, 3].fill_(255), True),
+    ],
+)
+@pytest.mark.parametrize("precision", ["w4a4", "w4a8"])
+def test_uneven_scales_keep_a_weight_off_the_fp8_tensor_cores(change, uneven, precision):
+    codes, scales = torch.ones(64, 2048, dtype=torch.uint8), torch.full((64, 128), 125).byte()
+    layer = f4gemm.Linear.from_packed(codes, scales, precision=precision)
+    change(scales)
+    layer.load_state_dict({"weight": codes, "weight_scale": scales})
+    down = torch.ones(1, 4096, 16).byte(), torch.ones(1, 4096, 1).byte()
+    experts = f4gemm.Experts.from_packed(codes[None], scales[None], *down, precision=precision)
+
+    x, ids = torch.empty(4096, 4096, dtype=torch.bfloat16), torch.zeros(4096, 1).int()
+    tensors = validate.Tensors(x, None, layer.shuffled_weight, layer.shuffled_scale, None, None)
+    dense = validate.gemm_problem(tensors, layer._options[x.dtype])
+    stacked = experts_problem(experts._tensors(x, ids, ids.float()), experts._options)
+    for problem, fp8 in (dense, "wgmma"), (stacked, "sorted8"):
+        kinds = {config.kernel.split("_")[0] for config, _ in HOPPER.rank(problem, H100)}
+        assert kinds and (fp8 in kinds) != uneven
+
+
+@given(sizes(1 << 16), sizes(256), sizes(512), sizes(1024), sizes(16), st.sampled_from(PRECISIONS))
+@settings(max_examples=40)
+def test_any_layer_of_experts_takes_four_launches_at_most(m, n, k, experts, top_k, precision):
+    problem = ExpertsProblem.dense(m, 32 * n, 32 * k, experts, top_k, precision).first_chunk()
+    plan, slots = plan_for(problem), problem.m * top_k
+    assert len(plan.launches) <= 4
+    assert plan.scratch_bytes <= 4 * slots * (32 * n + 32 * k + 256) + 4096
+    for launch in plan.launches:
+        assert 0 < launch.grid(problem.m)[0] < 2**31 and launch.grid(problem.m)[1] < 2**16
+        assert launch.block[0] <= 1024 and launch.lds_bytes <= MAX_SHARED_BYTES
+
+
+def test_one_token_takes_two_launches():
+    assert len(plan_for(ExpertsProblem.dense(1, 2880, 2880, 128, 4, "w4a16")).launches) == 2

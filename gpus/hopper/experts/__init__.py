@@ -1,0 +1,1 @@
+"""Internal: stacks of experts on Hopper, through the main loops of the dense kernels."""

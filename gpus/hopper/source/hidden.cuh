@@ -1,0 +1,50 @@
+// The epilogue of a gate_up GEMM in wgmma.cu: the activation, and the staging of its result for the
+// down GEMM.
+//
+// A block of 32 intermediate values comes from 64 rows, which lie in several warps. So a warpgroup
+// passes its sums through shared memory, some tokens at a time, and each thread takes one octet.
+#pragma once
+#include "gating.cuh"
+#include "staging.cuh"
+#include "sums.cuh"
+
+constexpr int GROUP_ROWS = 64 * PHASES, GROUP_OCTETS = GROUP_ROWS / 16;  // of a warpgroup
+constexpr int PASS_TOKENS = clamp(128 / GROUP_OCTETS, 8, TOKENS);
+constexpr int PASS_PITCH = GROUP_ROWS + 4;  // spreads a fragment's tokens over the banks
+
+template <int WIDTH>
+DEVICE void stage_hidden(const Args& args, Sums<WIDTH>& sums, u8* shared, const Tile& tile,
+                         int lane_row) {
+  const int group = warp_index() / 4, barrier = GROUP_BARRIERS + group, thread = threadIdx.x % 128;
+  float* passed = (float*)(shared + RING_END) + group * PASS_TOKENS * PASS_PITCH;
+  const int own = thread / GROUP_OCTETS, first_of_warp = warp_index() % 4 * 32 / GROUP_OCTETS;
+  const int octet = (tile.first_row + group * GROUP_ROWS) / 16 + thread % GROUP_OCTETS;
+  const float* gate =
+      passed + min(own, PASS_TOKENS - 1) * PASS_PITCH + gate_row(thread % GROUP_OCTETS * 8);
+
+  const int tokens = tile.end_token - tile.first_token;
+  NO_UNROLL for (int first = 0; first < tokens; first += PASS_TOKENS) {
+    named_sync(barrier, 128);
+    // Registers have no run-time index.
+    UNROLL for (int pass = 0; pass < WIDTH; pass += PASS_TOKENS) {
+      if (pass != first) continue;
+      sums.for_each_token(pass, pass + PASS_TOKENS, [&](int token, const RowSums& rows) {
+        *(RowSums*)(passed + (token - pass) * PASS_PITCH + lane_row % GROUP_ROWS) = rows;
+      });
+    }
+    named_sync(barrier, 128);
+    if (first + first_of_warp >= tokens) continue;
+    float values[8];
+    UNROLL for (int i = 0; i < 8; i += 4) {
+      const float4 g = *(float4*)(gate + i), u = *(float4*)(gate + i + RUN);
+      values[i] = gated(args, g.x, u.x), values[i + 1] = gated(args, g.y, u.y);
+      values[i + 2] = gated(args, g.z, u.z), values[i + 3] = gated(args, g.w, u.w);
+    }
+    const int row = tile.first_token + first + own;
+    u8* line = args.out + row * args.out_stride + octet / 8 * 128;
+    stage_wide_octet(row < args.m && octet < args.n / 16, line, row, octet, rounded(values));
+  }
+  if (!WAITS_BY_GROUP) return;
+  __syncwarp();
+  if (threadIdx.x % 32 == 0) count_releasing(finished_warps(args, tile.group));
+}
