@@ -17,6 +17,7 @@ from f4gemm.quant.constants import PRECISIONS, Precision, ceil_div, round_up
 MAX_SHARED_BYTES = 227 * 1024
 MAX_SPLITS = 8  # the largest portable cluster
 MIN_RING_K = 128  # below this the steps of a ring are mostly padding, and staged A outgrows A
+NOT_INVARIANT = "it adds in another order than the kernels of batch-invariant mode"
 
 _MAX_BLOCKS = 1 << 30
 _MAX_SPLIT_BLOCKS = (1 << 28) - 1  # as far as the kernels divide exactly
@@ -101,7 +102,7 @@ class Tile(ABC):
 
     def unsupported(self, problem: GemmProblem, splits: int) -> str | None:
         if problem.batch_invariant and not (self.is_invariant(problem) and splits == 1):
-            return "it adds in another order than the kernels of batch-invariant mode"
+            return NOT_INVARIANT
         if splits > MAX_SPLITS:
             return f"a cluster holds at most {MAX_SPLITS} splits, not {splits}"
         if self.shared_bytes(problem, splits) > MAX_SHARED_BYTES:

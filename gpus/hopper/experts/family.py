@@ -7,7 +7,7 @@ from f4gemm.gpus.hopper.experts import launches, model
 from f4gemm.gpus.hopper.experts.launches import Sorted, StackProblem
 from f4gemm.gpus.hopper.experts.tiles import SlotTile, Sorted8Tile, Sorted16Tile
 from f4gemm.gpus.hopper.family import TileFamily, useful_splits
-from f4gemm.gpus.hopper.tiles import MAX_SPLITS
+from f4gemm.gpus.hopper.tiles import MAX_SPLITS, NOT_INVARIANT
 from f4gemm.plan.builder import PlanBuilder
 from f4gemm.plan.config import Config, Device, Op
 from f4gemm.plan.experts import ExpertsProblem, GroupedProblem
@@ -28,8 +28,8 @@ class SortedFamily(TileFamily[StackProblem]):
         tile = self._tile(config)
         if config.splits != 1:
             return "it does not split K"
-        if problem.batch_invariant and isinstance(tile, Sorted8Tile):
-            return "it adds in another order than the kernels of batch-invariant mode"
+        if problem.batch_invariant and not tile.is_invariant(launches.first_gemm(problem).problem):
+            return NOT_INVARIANT
         rows = max(2 * problem.n, problem.k)
         tiles = launches.max_groups(problem, problem.m, tile.tokens) * ceil_div(rows, tile.rows)
         if problem.m * round_up(problem.k, 256) * tile.token_bytes > _MAX_STAGED_BYTES:
@@ -76,7 +76,7 @@ class SlotFamily(TileFamily[ExpertsProblem]):
         (tile, splits), down = self._first(problem, config), model.slots_down(problem)
         gate_up, second = launches.first_gemm(problem), launches.down_gemm(problem, problem.out)
         if problem.batch_invariant:
-            return "it adds in another order than the kernels of batch-invariant mode"
+            return NOT_INVARIANT
         if problem.m * problem.top_k > _MAX_UNSORTED_SLOTS:
             return f"it takes tokens times top_k up to {_MAX_UNSORTED_SLOTS}"
         if splits > MAX_SPLITS:

@@ -54,6 +54,10 @@ class Sorted16Tile(SortedTile, WideTile):
     def k_step(self) -> int:
         return 256 if self.widths == 1 else 128
 
+    def is_invariant(self, problem: GemmProblem) -> bool:
+        """Blocks that fp16 cannot hold are added after each step, so its length then matters."""
+        return self.token_type(problem) == "bf16" or self.k_step == 128
+
 
 class Sorted8Tile(SortedTile, StagedTile):
     """fp8 tensor cores for the gate_up GEMM, or for a grouped one."""
@@ -65,6 +69,9 @@ class Sorted8Tile(SortedTile, StagedTile):
         if self.widths == 1:
             return (56, 48), (48, 48), (40, 48)
         return (64, _GATHERING), (48, _GATHERING), (40, 48), (32, 40)
+
+    def is_invariant(self, problem: GemmProblem) -> bool:
+        return False
 
 
 class SlotTile(FusedTile):

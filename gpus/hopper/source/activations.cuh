@@ -148,7 +148,7 @@ DEVICE Octet quantize_under(u32 scale, const RawOctet& raw) {
   if (A_TYPE == E4M3) {  // laid into a bf16, it is its value times 2^-120
     UNROLL for (int j = 0; j < 4; j++) {
       const u32 high_bytes = permute(word(raw.low, j / 2), 0, j % 2 ? 0x3424 : 0x1404);
-      q.pairs[j] = pair_mul(blend(high_bytes >> 4, high_bytes, 0x7FF07FF0) & 0x87F087F0, 0x7B807B80);
+      q.pairs[j] = pair_mul(high_bytes >> 4 & 0x07F007F0 | high_bytes & 0x80008000, 0x7B807B80);
     }
     return q;
   }

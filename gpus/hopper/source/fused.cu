@@ -123,9 +123,9 @@ struct Quantizer {
         operands[i] = to_mma_operand(raw[i]);
       UNROLL for (int i = 0; i < IN_FLIGHT; i++, unit += stride) {
         const uint4& v = operands[i];
-        UNROLL for (int term = 0; term < TERMS && unit < units; term++)
-          *(uint4*)(place + unit * UNIT_BYTES + term * 256) = make_uint4(
-              bf16_term(v.x, term), bf16_term(v.y, term), bf16_term(v.z, term), bf16_term(v.w, term));
+        UNROLL for (int j = 0; j < TERMS && unit < units; j++)
+          *(uint4*)(place + unit * UNIT_BYTES + j * 256) = make_uint4(
+              bf16_term(v.x, j), bf16_term(v.y, j), bf16_term(v.z, j), bf16_term(v.w, j));
       }
       if (!__any_sync(ALL_LANES, unit < units)) return;
     }

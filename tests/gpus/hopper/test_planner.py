@@ -148,3 +148,14 @@ def test_any_layer_of_experts_takes_four_launches_at_most(m, n, k, experts, top_
 
 def test_one_token_takes_two_launches():
     assert len(plan_for(ExpertsProblem.dense(1, 2880, 2880, 128, 4, "w4a16")).launches) == 2
+
+
+def test_batch_invariant_experts_on_fp16_keep_to_one_length_of_step():
+    """Weights that fp16 cannot hold are added at the end of their step."""
+    steps = set()
+    for m in (1, 64, 4096):
+        problem = ExpertsProblem.dense(m, 768, 2048, 128, 8, "w4a16")
+        halves = {name: getattr(problem, name)._replace(format="fp16") for name in ("x", "out")}
+        for launch in plan_for(replace(problem, batch_invariant=True, **halves)).launches[1:3]:
+            steps.add(dict(launch.kernel.constants)["STEP_BLOCKS"])
+    assert len(steps) == 1
