@@ -26,7 +26,6 @@ ENVIRONMENT = {
 }
 _FLAGS = (
     "--dtype=float32",
-    "--enforce-eager",
     "--skip-tokenizer-init",
     "--max-model-len=128",
     "--max-num-seqs=4",

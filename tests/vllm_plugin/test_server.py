@@ -9,11 +9,12 @@ from vllm_plugin.server import serve
 DRAW = torch.Generator().manual_seed(1)
 PROMPTS = [torch.randint(256, (length,), generator=DRAW).tolist() for length in (1, 7, 40)]
 NEW_TOKENS = 12
-TENSOR_PARALLEL = ("--tensor-parallel-size=2",)
+EAGER = ("--enforce-eager",)
+TENSOR_PARALLEL = (*EAGER, "--tensor-parallel-size=2")
 EXPERT_PARALLEL = (*TENSOR_PARALLEL, "--enable-expert-parallel")
 CASES = {
-    "dense": ("llama", compressed_tensors("w4a16"), "w4a16", ()),
-    "moe": ("qwen3_moe", quark("w4a4"), "w4a4", ()),
+    "dense": ("llama", compressed_tensors("w4a16"), "w4a16", EAGER),
+    "moe-compiled": ("qwen3_moe", quark("w4a4"), "w4a4", ()),
     "dense-tp": ("qwen2", quark("w4a4"), "w4a4", TENSOR_PARALLEL),
     "moe-tp": ("qwen3_moe", checkpoints.fp8_with_mxfp4_experts(), "w4a8", TENSOR_PARALLEL),
     "moe-ep": ("qwen3_moe", compressed_tensors("w4a4"), "w4a4", EXPERT_PARALLEL),
