@@ -7,7 +7,7 @@ moves and refills those when it offloads, sleeps or reloads weights.
 from typing import Any, NamedTuple
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from f4gemm.launcher.backends import driver_for
 from f4gemm.launcher.experts import ops
@@ -73,10 +73,10 @@ def run_experts(layer: Any, x: Tensor, topk_ids: Tensor, topk_weights: Tensor) -
     return ops.experts(tensors, layer.f4gemm_options)
 
 
-def _warm(layer: nn.Module, calls: Calls, top_k: int | None = None) -> None:
+def _warm(layer: Linear | Experts, calls: Calls, top_k: int | None = None) -> None:
     """Once for each kind of layer: a model repeats a few kinds hundreds of times."""
     held = tuple((name, t.shape, t.dtype) for name, t in layer.named_buffers())
-    kind = repr(layer), held, calls, top_k, driver_for(next(layer.buffers()).device)
+    kind = repr(layer._options), held, calls, top_k, driver_for(layer._device)
     if kind not in _warmed:
         warmup(layer, range(1, calls.max_tokens + 1), dtype=calls.dtype, top_k=top_k)
         _warmed.add(kind)

@@ -153,6 +153,17 @@ def test_a_dense_layer_is_warmed_once_and_runs(emulated):
     assert_rounded(result, expected(x, linear.weight, linear.bias, precision="w4a8"))
 
 
+def test_a_layer_with_uneven_scales_is_warmed_too(monkeypatch):
+    """It has the shape of the others, and on Hopper other kernels."""
+    warmed = []
+    monkeypatch.setattr(packing, "_warmed", set())
+    monkeypatch.setattr(packing, "warmup", lambda layer, *_, **__: warmed.append(layer._uneven))
+    for factor in (1, 1, 1e-9):
+        weight, scales = f4gemm.quantize(torch.cat((randn(64, 96), randn(64, 32) * factor), 1))
+        packing.pack_linear(SimpleNamespace(weight=weight, weight_scale=scales), calls("w4a4"))
+    assert warmed == [False, True]
+
+
 @pytest.mark.parametrize("bias", [False, True])
 def test_a_ranks_experts_run(bias):
     local = torch.tensor([-1, 0, -1, 1], dtype=torch.int32)
