@@ -16,6 +16,7 @@ from f4gemm.hsaco.disassembly import disassemble
 from f4gemm.hsaco.manifest import BuiltObject
 from f4gemm.hsaco.reader import CodeObject, KernelInfo, read_code_object, read_image
 from f4gemm.plan.config import Config
+from f4gemm.plan.experts import ExpertsProblem
 from f4gemm.plan.gpu import Gpu
 from f4gemm.plan.problems import GemmProblem
 from f4gemm.tools import kernel_names, options, output
@@ -180,7 +181,12 @@ def _compiled_on_use(gpu: Gpu, name: str, asm: bool) -> dict[str, Any]:
             " its SASS, profile `f4gemm launch` with NVIDIA's Nsight Compute"
         )
     family, _ = gpu.resolve(name)
-    problem = GemmProblem.dense("quant_gemm", *_SAMPLE_SHAPE, family.precisions_of(name)[0])
+    precision = family.precisions_of(name)[0]
+    problem = (
+        ExpertsProblem.dense(*_SAMPLE_SHAPE, experts=8, top_k=2, precision=precision)
+        if "experts" in family.ops
+        else GemmProblem.dense("quant_gemm", *_SAMPLE_SHAPE, precision)
+    )
     kernels = [
         {
             "symbol": launch.kernel.symbol,

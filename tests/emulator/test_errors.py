@@ -22,7 +22,7 @@ def run(code, **options):
         ("v_add_f32 v1, v0, v0 mul:2", "`v_add_f32_e64 .* unknown modifier mul"),
         ("v_mov_b32_dpp v1, v0 wave_ror:1", "unknown modifier wave_ror"),
         ("v_mov_b32 v1, src_shared_base", "known sources"),
-        (".long 0xffffffff", "unknown opcode .long"),
+        (".long 0xffffffff", "is no instruction of this GPU"),
         ("global_load_ushort v1, v0, s[8:9]", "`global_load_ushort .* offset 63 .*'inputs'.* 64 b"),
         ("global_store_byte v0, v0, s[10:11] offset:-1", "writes 1 bytes .* offset -1 .*'outputs'"),
         ("global_store_byte v0, v0, s[8:9]", "'inputs', which is read-only"),

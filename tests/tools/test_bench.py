@@ -190,8 +190,11 @@ def test_host_time_gives_each_sequence_the_same_shapes(hip, monkeypatch):
     hip.on_launch = lambda launch: 0
     ran = f4gemm("bench --host-time --json")
     tick = {"median": 1e6, "mean": 1e6}
-    assert ran.json["host_time"] == {"w4a4": {"random_m": tick, "repeated_m": tick, "bf16": tick}}
-    assert shapes[0::3] == shapes[1::3] == shapes[2::3]
+    names = "random_m", "repeated_m", "later_random_m", "bf16"
+    assert ran.json["host_time"] == {"w4a4": dict.fromkeys(names, tick)}
+    bursts = len(shapes) // len(names)
+    paired, later, bf16 = shapes[: 2 * bursts], shapes[2 * bursts : -bursts], shapes[-bursts:]
+    assert paired[0::2] == paired[1::2] == bf16 != later
     assert len({shape for burst in shapes for shape in burst}) > 30
     assert ran.json["results"] == [] and "repeated_m" in f4gemm("bench --host-time").out
 

@@ -60,7 +60,8 @@ def changing_m_us(
     """The median and mean of `count` calls, each with a random M and one of eight weights.
 
     "random_m" starts from an empty call cache, with the kernels loaded. "repeated_m" is each burst
-    of those calls made again at once. "bf16" is `F.linear` on the same sequence of shapes.
+    of those calls made again at once. "later_random_m" follows with as many new draws. "bf16" is
+    `F.linear` on the first draws, afterwards, since its slow calls would empty the CPU's caches.
     """
     full = partial(torch.full, device=device)
     longest = max(k for _, k in HOST_WEIGHTS)
@@ -74,13 +75,16 @@ def changing_m_us(
         for n, k in HOST_WEIGHTS
     ]
     draws = random.Random(0)
-    batches = [(draws.randint(1, LARGEST_M), *each) for each in draws.choices(weights, k=count)]
+    early, later = (
+        [(draws.randint(1, LARGEST_M), *each) for each in draws.choices(weights, k=count)]
+        for _ in range(2)
+    )
 
     def rows(m: int, b: Tensor) -> Tensor:
         return values[: m * 2 * b.shape[1]].view(m, -1)
 
     previews = {}
-    for m, b, b_scale, _ in batches:
+    for m, b, b_scale, _ in early + later:
         if found := public_plan(rows(m, b), b, b_scale, precision):
             previews[tuple(launch.kernel for launch in found.plan.launches)] = found
     compile_plans(found.plan for found in previews.values())
@@ -89,15 +93,20 @@ def changing_m_us(
             bind(found.plan, driver)
     forget_calls()
 
+    def ours(a: Tensor, b: Tensor, b_scale: Tensor, dense: Tensor) -> Call:
+        return public_call(a, b, b_scale, precision)
+
+    def theirs(a: Tensor, b: Tensor, b_scale: Tensor, dense: Tensor) -> Call:
+        return partial(torch.nn.functional.linear, a, dense)
+
+    passes = [(early, ours, ["random_m", "repeated_m"]), (later, ours, ["later_random_m"])]
     times: dict[str, list[float]] = {}
-    for first in range(0, count, BURST):
-        # Made just before their use, as a model's tensors are.
-        burst = [(rows(m, b), b, *rest) for m, b, *rest in batches[first : first + BURST]]
-        ours = [public_call(a, b, b_scale, precision) for a, b, b_scale, _ in burst]
-        theirs = [partial(torch.nn.functional.linear, a, dense) for a, *_, dense in burst]
-        sequences: dict[str, Sequence[Call]] = {"random_m": ours, "repeated_m": ours}
-        for name, calls in (sequences | ({"bf16": theirs} if bf16 else {})).items():
-            times.setdefault(name, []).extend(burst_us(calls, device))
+    for batches, make, names in passes + [(early, theirs, ["bf16"])] * bf16:
+        for first in range(0, count, BURST):
+            # Made just before their use, as a model's tensors are.
+            burst = [make(rows(m, b), b, *rest) for m, b, *rest in batches[first : first + BURST]]
+            for name in names:
+                times.setdefault(name, []).extend(burst_us(burst, device))
     return {
         name: {"median": statistics.median(us), "mean": statistics.fmean(us)}
         for name, us in times.items()
