@@ -65,11 +65,19 @@ def measure():
     return list(zip(whats, counts, microseconds(calls), budgets, strict=True))
 
 
+def from_a_pool():
+    """Stands in for the GPU's caching allocator. The CPU's maps each large result anew."""
+    pool = torch.empty(1 << 30, dtype=torch.uint8)
+    typed = {dtype: pool.view(dtype) for dtype in (torch.uint8, torch.bfloat16)}
+    return lambda shape, strides, dtype: typed[dtype].as_strided(shape, strides)
+
+
 def main():
     if reason := hip_runtime.unavailable():
         sys.exit(reason)
     with use_driver(hip_runtime.do_nothing_driver()):
         rows = measure()
+    with use_driver(hip_runtime.do_nothing_driver(empty=from_a_pool())):
         changing = changing_m_us(torch.device("cpu"), bf16=False)
     print(f"hip-python {metadata.version('hip-python')}, torch {torch.__version__}, N={N}, K={K}")
     print(f"{'call':30}{'launches':>9}{'µs':>8}{'budget':>8}")

@@ -175,10 +175,10 @@ def use():
         library().testSetCallbacks(None, None)
 
 
-def do_nothing_driver():
+def do_nothing_driver(**changes):
     """A HIP driver whose launches return from C at once. Not for use inside `use`."""
     library()
-    return HipDriver(torch_cpu())
+    return HipDriver(torch_cpu()._replace(**changes))
 
 
 def _memory_behind(arguments):
