@@ -9,8 +9,9 @@ from dataclasses import dataclass, field
 from f4gemm.plan.config import Config
 from f4gemm.quant.constants import Precision
 from f4gemm.tools import output
-from f4gemm.tools.bench.shapes import Shape
+from f4gemm.tools.bench.shapes import LAYERS, Shape
 
+_LAYER_NAMES: dict[Shape, str] = {sizes: name for name, sizes in LAYERS.items()}
 _NOT_PEERS = ("f4gemm", "serial", "tuned", "floor", "gaussian")
 
 
@@ -144,7 +145,8 @@ def plot(results: Sequence[Result], card: str, image_format: str) -> bytes:
     for gaps, members in enumerate(groups):
         for result in members:
             places.append(len(places) + gaps)
-            labels.append(f"{result.label}  {', '.join(map(str, result.shape))}")
+            layer = _LAYER_NAMES.get(result.shape[1:])
+            labels.append(f"{result.label}  {layer or ', '.join(map(str, result.shape))}")
 
     def speed(name: str) -> list[float]:
         times = [result.us for members in groups for result in members]
@@ -164,7 +166,8 @@ def plot(results: Sequence[Result], card: str, image_format: str) -> bytes:
     axes.set_yticks(places, labels, fontsize=8)
     axes.set_ylim(places[-1] + 1, -1)
     axes.set_xlabel("speed relative to torch in bf16 (cold weights)")
-    axes.set_title(f"f4gemm on {card}, by M, N, K", parse_math=False)
+    key = "M, N, K" if len(results[0].shape) == 3 else "routing and tokens"
+    axes.set_title(f"f4gemm on {card}, by {key}", parse_math=False)
     figure.legend(loc="outside lower center", ncols=4, fontsize=8, frameon=False)
     image = io.BytesIO()
     figure.savefig(image, format=image_format, dpi=110)
