@@ -1,8 +1,9 @@
-"""aiter's enums, and the error for one of its arguments that f4gemm does not support."""
+"""aiter's enums and dtypes, and the error for one of its arguments that f4gemm does not support."""
 
 from enum import IntEnum
 from typing import NoReturn
 
+import torch
 from torch import Tensor
 
 from f4gemm._errors import ArgumentError
@@ -27,6 +28,16 @@ class ActivationType(IntEnum):
     Gelu = 1
     Swiglu = 2
     Situv2 = 3
+
+
+class dtypes:
+    """aiter's names for torch's types."""
+
+    fp4x2 = torch.float4_e2m1fn_x2
+    fp8_e8m0 = torch.float8_e8m0fnu
+    bf16 = torch.bfloat16
+    fp16 = torch.float16
+    fp32 = torch.float32
 
 
 def refuse(name: str, value: object, advice: str) -> NoReturn:

@@ -17,7 +17,8 @@ from f4gemm._errors import ArgumentError, F4gemmWarning
 from f4gemm.quant import format
 from f4gemm.quant.constants import BLOCK, Precision
 from f4gemm.serving import checkpoint, convert, folder, hugging_face, patterns, schemes
-from f4gemm.serving.experts import PROJECTIONS, Experts
+from f4gemm.serving.expert_stacks import PROJECTIONS
+from f4gemm.serving.experts import Experts
 from f4gemm.serving.folder import Stored
 from f4gemm.serving.linear import float_weight
 from f4gemm.serving.stored_layers import FLOAT_NAMES, expert_naming, stacked_naming

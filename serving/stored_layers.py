@@ -15,7 +15,8 @@ from torch import Tensor, nn
 from f4gemm._errors import ArgumentError
 from f4gemm.quant.constants import BLOCK, BLOCK_BYTES, ceil_div
 from f4gemm.serving import float_experts, folder, hugging_face, patterns
-from f4gemm.serving.experts import PROJECTIONS, Experts
+from f4gemm.serving.expert_stacks import PROJECTIONS
+from f4gemm.serving.experts import Experts
 from f4gemm.serving.folder import Stored
 from f4gemm.serving.layer import PackedLayer
 from f4gemm.serving.linear import Linear, float_weight
