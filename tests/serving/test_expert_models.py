@@ -11,11 +11,10 @@ from torch.profiler import ProfilerActivity, profile
 
 import f4gemm
 from f4gemm import Activation, ArgumentError, Experts, Linear, load_checkpoint, quantize_model
+from support.checkpoints import COMPRESSED, COMPRESSED_INPUT, FP4, FP8, QUARK, QUARK_INPUT, changed
 from support.experts import BACKENDS, random_routing
 from support.models import KINDS, build
 from support.serving import TOKENS, randn
-
-from .test_checkpoints import COMPRESSED, COMPRESSED_INPUT, FP4, FP8, QUARK, QUARK_INPUT, changed
 
 transformers = pytest.importorskip("transformers", "5")
 

@@ -14,10 +14,10 @@ from torch import nn
 
 import f4gemm
 from f4gemm import ArgumentError, Experts, Linear, from_pretrained, quantize_model
+from support.checkpoints import COMPRESSED, QUARK, changed
 from support.models import assert_same, build, precisions
 from support.serving import TOKENS, fake_quantized
 
-from .test_checkpoints import COMPRESSED, QUARK, changed
 from .test_expert_models import (
     DENSE,
     FIRST,
