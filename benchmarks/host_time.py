@@ -8,6 +8,7 @@ runtime's own time comes on top. Exits with 1 if a figure is over its budget.
 
 import sys
 import time
+from collections.abc import Callable, Sequence
 from importlib import metadata
 
 import torch
@@ -22,7 +23,7 @@ N, K = 2880, 512
 RANDOM_M_BUDGET = 1.3  # times the median of a repeated M
 
 
-def microseconds(calls):
+def microseconds(calls: Sequence[Callable[[], object]]) -> list[float]:
     """The mean of each one's best batch, since other processes only ever add time."""
     best = [float("inf")] * len(calls)
     for _ in range(BATCHES):
@@ -34,7 +35,7 @@ def microseconds(calls):
     return [seconds / CALLS * 1e6 for seconds in best]
 
 
-def measure():
+def measure() -> list[tuple[str, int, float, int | None]]:
     """Rows of (what, launches, µs, budget in µs or None)."""
     b = torch.zeros(N, K // 2, dtype=torch.uint8)
     b_scale = f4gemm.shuffle_scales(torch.zeros(N, K // 32, dtype=torch.uint8))
@@ -45,7 +46,7 @@ def measure():
 
     layer = f4gemm.Linear(K, N, bias=False)
 
-    def launches(m, op="quant_gemm"):
+    def launches(m: int, op: str = "quant_gemm") -> int:
         return len(f4gemm.explain(m, N, K, op=op)["launches"])
 
     warm = [
@@ -65,14 +66,14 @@ def measure():
     return list(zip(whats, counts, microseconds(calls), budgets, strict=True))
 
 
-def from_a_pool():
+def from_a_pool() -> Callable[..., torch.Tensor]:
     """Stands in for the GPU's caching allocator. The CPU's maps each large result anew."""
     pool = torch.empty(1 << 30, dtype=torch.uint8)
     typed = {dtype: pool.view(dtype) for dtype in (torch.uint8, torch.bfloat16)}
     return lambda shape, strides, dtype: typed[dtype].as_strided(shape, strides)
 
 
-def main():
+def main() -> None:
     if reason := hip_runtime.unavailable():
         sys.exit(reason)
     with use_driver(hip_runtime.do_nothing_driver()):

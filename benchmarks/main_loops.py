@@ -8,6 +8,8 @@ import importlib
 import json
 import sys
 import types
+from collections.abc import Iterator
+from typing import Any
 
 import triton
 from triton.backends.compiler import GPUTarget
@@ -39,8 +41,10 @@ HEADER = (
     *("MFMAs", "other VALU", "LDS", "barriers", "loads", "of 16 B", "KiB in flight/CU", "hazards"),
 )
 
+Built = tuple[str, bytes, int]  # a kernel's name, image and dynamic LDS
 
-def aiter_module(name):
+
+def aiter_module(name: str) -> types.ModuleType:
     """Imports Triton sources without their packages' `__init__`, which needs ROCm."""
     for package in ("aiter", "aiter.ops", "aiter.ops.triton"):
         stub = sys.modules.setdefault(package, types.ModuleType(package))
@@ -48,7 +52,7 @@ def aiter_module(name):
     return importlib.import_module(f"aiter.ops.triton._triton_kernels.{name}")
 
 
-def dense_kernel(module_name, kernel_name, a_type, m):
+def dense_kernel(module_name: str, kernel_name: str, a_type: str, m: int) -> Built:
     module = aiter_module(module_name)
     module.arch_info.get_device = lambda: "MI350X"
     shuffled = [True] * ("preshuffled" in kernel_name)
@@ -64,7 +68,7 @@ def dense_kernel(module_name, kernel_name, a_type, m):
     return compiled(module_name, getattr(module, kernel_name).fn, config, known, pointers)
 
 
-def experts_kernel(precision, m):
+def experts_kernel(precision: str, m: int) -> Built:
     kernel = aiter_module("moe_op_mxfp4")._fused_moe_kernel_mxfp4.fn
     configs = search.aiter_root() / "aiter/ops/triton/configs/moe/MI350X-MOE-MX_FP4.json"
     config = json.loads(configs.read_text())["small_M" if m < 256 else "large_M"]
@@ -88,7 +92,13 @@ def experts_kernel(precision, m):
     return compiled("moe_op_mxfp4", kernel, config, known, pointers)
 
 
-def compiled(module_name, kernel, config, known, pointers):
+def compiled(
+    module_name: str,
+    kernel: triton.JITFunction,
+    config: dict[str, Any],
+    known: dict[str, Any],
+    pointers: dict[str, str],
+) -> Built:
     known = {**config, **dict.fromkeys(UNIT_STRIDES, 1), "EVEN_K": True, **known}
     signature, hints = {}, {}
     for index, name in enumerate(kernel.arg_names):
@@ -107,12 +117,11 @@ def compiled(module_name, kernel, config, known, pointers):
     return f"aiter {module_name} {tile}", built.asm["hsaco"], built.metadata.shared
 
 
-def ours(name):
+def ours(name: str) -> Built:
     return name, built_objects()[name].image(), built_objects()[name].lds_bytes
 
 
-def kernels(m, precision):
-    """Each one's name, image and dynamic LDS."""
+def kernels(m: int, precision: str) -> Iterator[Built]:
     chosen = f4gemm.explain(m, N, K, precision=precision)["kernel"]
     yield ours(chosen if chosen in built_objects() else "tiled_128x256")
     if precision == "w4a4":
@@ -126,7 +135,7 @@ def kernels(m, precision):
         yield experts_kernel(precision, m)
 
 
-def counts(image, dynamic_lds):
+def counts(image: bytes, dynamic_lds: int) -> tuple[int, ...]:
     code_object = read_code_object(image)
     (kernel,) = code_object.kernels
     flow = analysis.Flow(code_object, kernel)

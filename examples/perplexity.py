@@ -25,7 +25,7 @@ TEXT = " ".join(" ".join(topics[name] for name in ("objects", "execmodel", "type
 
 
 @torch.no_grad()
-def perplexity(model, tokens: torch.Tensor) -> float:
+def perplexity(model: torch.nn.Module, tokens: torch.Tensor) -> float:
     total = count = 0
     for window in tokens.to(model.device).split(WINDOW):
         logits = model(window[None]).logits[0, :-1].float()
@@ -34,7 +34,7 @@ def perplexity(model, tokens: torch.Tensor) -> float:
     return math.exp(total / count)
 
 
-def megabytes(model) -> float:
+def megabytes(model: torch.nn.Module) -> float:
     return sum(tensor.nbytes for tensor in (*model.parameters(), *model.buffers())) / 1e6
 
 
@@ -44,7 +44,7 @@ def measure(name: str, text: str, length: int, exclude: list[str] | None, folder
     tokens = tokenizer(text, truncation=True, max_length=length, return_tensors="pt").input_ids[0]
     print(f"{name}, {len(tokens)} tokens")
 
-    def report(label: str, model) -> None:
+    def report(label: str, model: torch.nn.Module) -> None:
         print(f"  {label:6}{megabytes(model):6.0f} MB  perplexity {perplexity(model, tokens):.1f}")
 
     model = AutoModelForCausalLM.from_pretrained(name, dtype=torch.bfloat16).to(device)
