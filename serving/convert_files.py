@@ -65,9 +65,11 @@ def convert_folder(
     if hugging_face.taken_quantization(model.config):
         raise ArgumentError(f"{source} has a quantization_config; pass a float checkpoint")
     with folder.opened(folder.weight_files(source)) as files:
-        layers = _planned(model, hugging_face.renamed(model, files), precision, exclude)
+        stored = hugging_face.renamed(model, files)
+        layers = _planned(model, stored, precision, exclude)
         converted = {piece.stored.name for layer in layers for piece in layer.pieces}
         kept = [tensor for name, tensor in files.items() if name not in converted]
+        _check_extras(model, layers, [k for k in stored if stored[k].name not in converted])
         described["quantization_config"] = _quark_config(model, layers, kept)
         total, done = sum(math.prod(tensor.shape) for tensor in files.values()), 0
 
@@ -120,6 +122,18 @@ def _planned(
         ConvertedLayer(name, chosen.get(name, "w4a16"), pieces, stored_as)
         for name, (stored_as, pieces) in found.items()
     ]
+
+
+def _check_extras(model: Any, layers: list[ConvertedLayer], kept: list[str]) -> None:
+    """An extra tensor in a converted layer would change its result. Others may be for a server."""
+    known = model.state_dict()
+    extras = [name for name in kept if name not in known]
+    inside = tuple(f"{layer.name}." for layer in layers)
+    checkpoint.check_surplus(model, [name for name in extras if name.startswith(inside)])
+    try:  # transformers joins the tensors of experts that stay in floats
+        checkpoint.check_surplus(model, [name for name in extras if ".experts." not in name])
+    except ArgumentError as fault:
+        _warn(f"all tensors are copied, but f4gemm's own loaders will refuse the result: {fault}")
 
 
 def _expert_pieces(

@@ -19,7 +19,7 @@ from f4gemm._files import warn_of_drafts
 CONFIG = "config.json"
 SHARD_BYTES = 5 * 10**9
 _MAX_JSON_BYTES = 256 << 20  # the index of a trillion-parameter model is 60 MB
-_SINGLE, _INDEX = "model.safetensors", "model.safetensors.index.json"
+_SINGLE, INDEX = "model.safetensors", "model.safetensors.index.json"
 
 
 class Stored(NamedTuple):
@@ -121,7 +121,7 @@ def write(
                 "metadata": {"total_size": size},
                 "weight_map": {name: file for file, names in shards.items() for name in names},
             }
-            documents = {**documents, _INDEX: index}
+            documents = {**documents, INDEX: index}
         for file, document in documents.items():
             (draft / file).write_text(json.dumps(document, indent=2) + "\n", encoding="utf-8")
         for file in shards:  # safetensors makes them private, and a server may be another user
@@ -138,10 +138,10 @@ def write(
 
 
 def weight_files(folder: Path) -> list[Path]:
-    if (folder / _INDEX).exists():
-        listed = read_json(folder / _INDEX).get("weight_map")
+    if (folder / INDEX).exists():
+        listed = read_json(folder / INDEX).get("weight_map")
         if not isinstance(listed, dict) or not all(map(_is_file_name, listed.values())):
-            raise ArgumentError(f"{folder / _INDEX} needs a weight_map of files in its own folder")
+            raise ArgumentError(f"{folder / INDEX} needs a weight_map of files in its own folder")
         return [folder / name for name in sorted(set(listed.values()))]
     if (folder / _SINGLE).exists():
         return [folder / _SINGLE]

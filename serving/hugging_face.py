@@ -14,9 +14,10 @@ from torch import Tensor, nn
 
 from f4gemm._errors import ArgumentError, MissingDependencyError
 from f4gemm.serving.experts import Experts
-from f4gemm.serving.folder import Stored
+from f4gemm.serving.folder import CONFIG, Stored, read_json
 from f4gemm.serving.linear import Linear
 
+GENERATION_CONFIG = "generation_config.json"
 OTHER_FORMATS = ".bin", ".pt", ".pth", ".gguf", ".onnx", ".h5", ".msgpack", ".ot", ".tflite"
 # The end of a packed tensor's name, and that of the float tensor which transformers' rules know.
 _PACKED_ENDINGS = {
@@ -61,24 +62,40 @@ def downloaded(name: str) -> Path:
         return Path(snapshot_download(name, ignore_patterns=unwanted))
     except (OSError, ValueError) as fault:
         raise ArgumentError(
-            f"{name!r} is no folder, and cannot be fetched from the Hub: {first_line(fault)}"
+            f"{name!r} is no folder, and cannot be fetched from the Hub: {summary(fault)}"
         ) from fault
 
 
-def first_line(fault: Exception) -> str:
-    return str(fault).partition("\n")[0]
+def summary(fault: Exception) -> str:
+    """Its first line. transformers meets a bad setting with any class of error, even KeyError."""
+    if isinstance(fault, OSError | ValueError):
+        return str(fault).partition("\n")[0]
+    return " ".join(f"{type(fault).__name__}: {fault}".split())
+
+
+def check_documents(folder: Path, *optional: str) -> None:
+    """transformers misnames the faults of these files, and skips a faulty generation config."""
+    present = [name for name in (GENERATION_CONFIG, *optional) if (folder / name).exists()]
+    for path in (folder / name for name in (CONFIG, *present)):
+        read_json(path)
+        if json.detect_encoding(path.read_bytes()) != "utf-8":
+            raise ArgumentError(
+                f"{path} has a byte order mark or is not UTF-8, so transformers cannot read it; "
+                "save it as UTF-8 without a BOM"
+            )
 
 
 def skeleton(folder: Path) -> Any:
     """The folder's model, all on the meta device: it only tells what the tensors are."""
     transformers = imported("reading config.json")
+    check_documents(folder)
     try:
         config = transformers.AutoConfig.from_pretrained(folder, trust_remote_code=False)
         kind = model_class(config)
         with torch.device("meta"):
             return getattr(kind, "from_config", kind)(config)
-    except (OSError, ValueError) as fault:
-        reason = first_line(fault)
+    except Exception as fault:
+        reason = summary(fault)
         raise ArgumentError(f"transformers cannot build a model from {folder}: {reason}") from fault
 
 
@@ -88,6 +105,7 @@ def empty_model(folder: Path) -> nn.Module:
     Buffers such as rotary frequencies are computed, not stored, so `torch.device("meta")` won't do.
     """
     transformers = imported("building a model from config.json")
+    check_documents(folder)
     builder = threading.get_ident()
 
     def to_meta(module: nn.Module, name: str, parameter: nn.Parameter) -> Any:
@@ -101,10 +119,10 @@ def empty_model(folder: Path) -> nn.Module:
         config = transformers.AutoConfig.from_pretrained(folder, trust_remote_code=False)
         taken_quantization(config)
         model = transformers.AutoModelForCausalLM.from_config(config, trust_remote_code=False)
-        if (folder / "generation_config.json").exists():
+        if (folder / GENERATION_CONFIG).exists():
             model.generation_config = transformers.GenerationConfig.from_pretrained(folder)
-    except (OSError, ValueError) as fault:
-        reason = first_line(fault)
+    except Exception as fault:
+        reason = summary(fault)
         raise ArgumentError(
             f"transformers cannot build a language model from {folder} ({reason}); "
             "build it yourself and pass it as `model`"
@@ -168,5 +186,5 @@ def documents(model: Any) -> dict[str, dict[str, Any]]:
     described = {"architectures": [type(model).__name__], "dtype": str(model.dtype).split(".")[1]}
     found = {"config.json": json.loads(model.config.to_json_string()) | described}
     if getattr(model, "generation_config", None) is not None:
-        found["generation_config.json"] = json.loads(model.generation_config.to_json_string())
+        found[GENERATION_CONFIG] = json.loads(model.generation_config.to_json_string())
     return found

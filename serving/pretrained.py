@@ -1,6 +1,7 @@
 """`from_pretrained`: a transformers model in MXFP4, from a packed or a float checkpoint."""
 
 import copy
+import os
 from collections.abc import Iterable, Mapping
 from os import PathLike
 from pathlib import Path
@@ -8,6 +9,7 @@ from typing import Any
 
 from f4gemm._errors import ArgumentError
 from f4gemm.serving import checkpoint, folder, hugging_face, patterns, schemes
+from f4gemm.serving.layer import PackedLayer
 from f4gemm.serving.warmup import warmup_to_check
 
 # transformers takes these for each file that it fetches, the configuration as well as the weights.
@@ -55,7 +57,9 @@ def from_pretrained(
     hugging_face.imported("from_pretrained")
     from f4gemm.serving.quantizer import LoadingConfig
 
-    source = str(Path(name_or_path).expanduser())
+    source = os.path.expanduser(name_or_path)
+    if os.path.isfile(source):
+        raise ArgumentError(f"{source!r} is a file; pass the folder that holds config.json")
     config, options = _config(source, transformers_options)
     declared = hugging_face.taken_quantization(config)
     if declared is None:
@@ -73,8 +77,12 @@ def from_pretrained(
     model_class = hugging_face.model_class(config)
     model, report = model_class.from_pretrained(source, config=config, **options)
     _check_loaded(report)
-    if declared is not None:
-        checkpoint.check_surplus(model, report["unexpected_keys"])
+    surplus = report["unexpected_keys"]
+    if declared is None:  # many have extras, such as a draft head, which transformers reports
+        modules = model.named_modules(remove_duplicate=False)
+        ours = tuple(f"{name}." for name, module in modules if isinstance(module, PackedLayer))
+        surplus = [name for name in surplus if name.startswith(ours)]
+    checkpoint.check_surplus(model, surplus)
     warmup_to_check(model)
     return (model, report) if wants_report else model
 
@@ -87,13 +95,13 @@ def _config(source: str, options: dict[str, Any]) -> tuple[Any, dict[str, Any]]:
     if isinstance(given, PreTrainedConfig):
         return copy.deepcopy(given), options
     if (local := Path(given, options.get("subfolder") or "")).is_dir():
-        folder.read_json(local / folder.CONFIG)  # transformers' error would blame model_type
+        hugging_face.check_documents(local, folder.INDEX)
     download = {key: options[key] for key in _DOWNLOAD_OPTIONS if key in options}
     dtype = {key: options.pop(key) for key in ("dtype", "torch_dtype") if key in options}
     try:
         config, rest = AutoConfig.from_pretrained(given, return_unused_kwargs=True, **options)
-    except (OSError, ValueError) as fault:
-        reason = hugging_face.first_line(fault)
+    except Exception as fault:
+        reason = hugging_face.summary(fault)
         what = "describes no model" if local.is_dir() else "is no folder, nor a model on the Hub"
         raise ArgumentError(f"{given!r} {what} that transformers can load: {reason}") from fault
     return config, rest | download | dtype

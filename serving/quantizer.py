@@ -57,6 +57,7 @@ class Quantizer(HfQuantizer):  # type: ignore[misc]
             if self.pre_quantized:
                 self._loader = _PackedLoader(model, self.quantization_config, checkpoint_files)
             else:
+                _check_readable(checkpoint_files)
                 self._loader = _FloatLoader(model, self.quantization_config)
         self.validate_environment(device_map)
 
@@ -181,6 +182,12 @@ class _Skip(WeightRenaming):  # type: ignore[misc]
 
     def rename_source_key(self, key: str) -> tuple[str, None]:
         return _CLAIMED if key in self._names else key, None
+
+
+def _check_readable(files: list[str]) -> None:
+    """transformers' error for a file that was cut short does not say which."""
+    with folder.opened(Path(file) for file in files if file.endswith(".safetensors")):
+        pass
 
 
 def _emptied(module: nn.Module) -> nn.Module:

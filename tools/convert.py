@@ -1,5 +1,6 @@
 """`f4gemm convert`."""
 
+import os
 from pathlib import Path
 from typing import Annotated
 
@@ -38,7 +39,9 @@ def command(
 
     from f4gemm.serving import convert_files, folder, weights
 
-    place, target = weights.usable_device(device), out.expanduser().resolve()
+    place, target = weights.usable_device(device), Path(os.path.realpath(os.path.expanduser(out)))
+    if place.type == "meta":
+        raise ArgumentError("--device meta holds no values; pass cpu or cuda")
     folder.check_vacant(target)
     source = _source(model)
     with Progress(console=Console(stderr=True), redirect_stdout=False) as bar:
@@ -77,7 +80,7 @@ def _by_pattern(given: list[str]) -> dict[str, Precision]:
 def _source(model: str) -> Path:
     from f4gemm.serving import hugging_face
 
-    if (path := Path(model).expanduser()).is_dir():
+    if (path := Path(os.path.expanduser(model))).is_dir():
         return path
     if path.exists():
         raise ArgumentError(f"MODEL is {model!r}, a file; pass the folder that holds config.json")

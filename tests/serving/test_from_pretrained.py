@@ -1,11 +1,13 @@
 """`from_pretrained` on tiny random models, against `quantize_model` and float models."""
 
+import codecs
 import copy
 import json
 import logging
 import pickle
 import re
 import runpy
+import shutil
 
 import pytest
 import torch
@@ -221,6 +223,7 @@ UP = "model.layers.1.mlp.up_proj"
     [
         ({f"{UP}.weight": None}, f"needs {UP}.weight, which"),
         ({f"{UP}.bias": None}, f"needs {UP}.bias, which"),
+        ({f"{UP}.weight_scale_inv": torch.ones(1)}, "no use for .*weight_scale_inv"),
         ({f"{UP}.weight": torch.ones(96, 32)}, r"is \[96, 32\] .* takes \[96, 64\]"),
     ],
 )
@@ -228,6 +231,24 @@ def test_a_float_checkpoint_that_does_not_fit(llama, tmp_path, change, message):
     tensors = load_file(llama / "model.safetensors") | change
     save_file({k: v for k, v in tensors.items() if v is not None}, tmp_path / "model.safetensors")
     (tmp_path / "config.json").write_bytes((llama / "config.json").read_bytes())
+    with pytest.raises(ArgumentError, match=message):
+        from_pretrained(tmp_path)
+
+
+@pytest.mark.parametrize(
+    ("name", "change", "message"),
+    [
+        ("config.json", lambda old: codecs.BOM_UTF8 + old, "byte order mark"),
+        ("config.json", lambda old: old.decode().encode("utf-16"), "not UTF-8"),
+        ("generation_config.json", lambda old: codecs.BOM_UTF8 + old, "generation.*byte order"),
+        ("generation_config.json", lambda old: old[:9], "cannot read .*generation_config"),
+        ("config.json", lambda old: old.replace(b'size": 64', b'size": "64"'), "hidden_size"),
+        ("model.safetensors", lambda old: old[:-9], r"model\.safetensors.*download it again"),
+    ],
+)
+def test_a_file_that_transformers_cannot_read_is_named(llama, tmp_path, name, change, message):
+    shutil.copytree(llama, tmp_path, dirs_exist_ok=True)
+    (tmp_path / name).write_bytes(change((llama / name).read_bytes()))
     with pytest.raises(ArgumentError, match=message):
         from_pretrained(tmp_path)
 
@@ -244,6 +265,8 @@ def test_bad_arguments_are_named(llama, tmp_path):
         from_pretrained(tmp_path)
     with pytest.raises(ArgumentError, match="absent' is no folder"):
         from_pretrained(tmp_path / "absent")
+    with pytest.raises(ArgumentError, match="is a file; pass the folder"):
+        from_pretrained(llama / "config.json")
     with pytest.raises(ArgumentError, match="name_or_path is a Linear"):
         from_pretrained(nn.Linear(1, 1))
     for precision in ("w8a8", ""):

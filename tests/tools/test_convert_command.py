@@ -43,6 +43,7 @@ def test_the_result_is_that_of_quantizing_in_memory(tmp_path, kind, monkeypatch)
     model.save_pretrained(tmp_path / "floats", max_shard_size="100KB")
     ran = f4gemm("convert --precision W4A4 --precision 1=w4a8", tmp_path / "floats", out)
     assert ran.status == 0 and "100%" in ran.err
+    assert "no use" not in ran.err
     assert ("only f4gemm reads" in ran.err) == (kind == "gpt2")
     assert len(list(out.glob("model-*.safetensors"))) > 1
     assert_same(from_pretrained(out), quantize_model(model, precision={"1": "w4a8"}))
@@ -105,6 +106,26 @@ def test_a_bad_tensor_is_named_and_leaves_nothing(folders, value, message):
     assert os.listdir(out.parent) == ["floats"]
 
 
+@pytest.mark.parametrize(("name", "status"), [(f"{UP}.bias", 2), ("draft.weight", 0)])
+def test_a_tensor_that_the_model_has_no_use_for_is_named(folders, name, status):
+    source, out = folders
+    assert "no use" not in f4gemm("convert", source, out.with_name("clean")).err
+    rewrite(source, lambda tensors: tensors | {name: torch.ones(96)})
+    ran = f4gemm("convert", source, out)
+    assert ran.status == status and f"such as {name!r}" in " ".join(ran.err.split())
+    assert out.exists() == (status == 0)
+
+
+@pytest.mark.parametrize(
+    ("old", "new", "message"), [("{", "\ufeff{", "byte order mark"), ("silu", "sulu", "'sulu'")]
+)
+def test_a_config_that_transformers_cannot_use(folders, old, new, message):
+    config = folders[0] / "config.json"
+    config.write_text(config.read_text().replace(old, new, 1), encoding="utf-8")
+    ran = f4gemm("convert", *folders)
+    assert ran.status == 2 and message in ran.err
+
+
 def test_bad_arguments(folders):
     source, out = folders
     packed = Path(__file__).parents[1] / "serving/exported/quark/w4a16"
@@ -113,6 +134,8 @@ def test_bad_arguments(folders):
         ("--precision w4a4 --precision w4a8", folders, "given twice"),
         ("--exclude *", folders, "no linear layer"),
         ("--device abacus", folders, "torch cannot use"),
+        ("--device meta", folders, "holds no values"),
+        ("", ("~no-such-user/model", out), "is no folder"),
         ("", (source, source), "which exists"),
         ("", (source / "config.json", out), "pass the folder"),
         ("", (source / "absent", out), "is no folder"),
