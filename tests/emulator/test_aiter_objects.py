@@ -9,16 +9,14 @@ from f4gemm import emulator
 from f4gemm.hsaco import catalog
 from f4gemm.hsaco.disassembly import disassemble
 from f4gemm.hsaco.reader import read_code_object
+from support.aiter_files import need_aiter
 
 from .raw_gemm import RawGemm
 
 
 @pytest.fixture
 def objects():
-    pytest.importorskip("rocm.llvm")
-    if not catalog.installed():
-        pytest.skip("amd-aiter is not installed")
-    return catalog.installed()
+    return need_aiter()
 
 
 def rounded(values):

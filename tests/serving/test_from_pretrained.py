@@ -17,19 +17,10 @@ from torch import nn
 import f4gemm
 from f4gemm import ArgumentError, Experts, Linear, from_pretrained, quantize_model
 from support.checkpoints import COMPRESSED, QUARK, changed
-from support.models import assert_same, build, precisions
+from support.models import EXAMPLES, assert_same, build, precisions
 from support.serving import TOKENS, fake_quantized
 
-from .test_expert_models import (
-    DENSE,
-    FIRST,
-    LAYOUTS,
-    assert_near,
-    experts_of,
-    peak_bytes,
-    write,
-)
-from .test_hugging_face import EXAMPLES
+from .expert_models import DENSE, FIRST, LAYOUTS, assert_near, experts_of, peak_bytes, write
 
 transformers = pytest.importorskip("transformers", "5.27")
 pytest.importorskip("accelerate")

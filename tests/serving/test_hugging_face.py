@@ -14,9 +14,9 @@ from safetensors.torch import load_file, save_file
 
 import f4gemm
 from f4gemm import Linear
+from support.models import EXAMPLES
 from support.serving import TOKENS, assert_rounded, expected, fake_quantized, randn
 
-EXAMPLES = Path(__file__).parents[2] / "examples"
 SMOLLM2 = "HuggingFaceTB/SmolLM2-135M-Instruct"
 SIZES = {"vocab_size": 40, "bos_token_id": 1, "eos_token_id": 2}
 

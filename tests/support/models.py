@@ -1,5 +1,7 @@
 """Tiny random models of transformers."""
 
+from pathlib import Path
+
 import pytest
 import torch
 
@@ -8,6 +10,7 @@ from support.serving import TOKENS, fake_quant
 
 transformers = pytest.importorskip("transformers", "5")
 
+EXAMPLES = Path(__file__).parents[2] / "examples"
 SIZES = {
     "vocab_size": 40,
     "hidden_size": 64,

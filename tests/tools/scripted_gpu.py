@@ -10,6 +10,9 @@ from typing import NamedTuple
 
 from f4gemm.hsaco.catalog import short_name
 from f4gemm.tools.tune import search
+from f4gemm.tools.tune.messages import Effort
+
+QUICK = search.Settings(Effort(warmup=0, iters=2, replays=5, cold_bytes=1 << 16), max_candidates=2)
 
 
 def tune_all(*arguments):

@@ -18,7 +18,7 @@ from f4gemm.quant.layouts import shuffle_scales, shuffle_weight
 from support.aiter_files import need_aiter
 
 from .cli import f4gemm
-from .test_tune import QUICK
+from .scripted_gpu import QUICK
 
 SMALL = "-m 5 -n 128 -k 512"
 

@@ -19,15 +19,14 @@ from f4gemm.tables.reader import read_table
 from f4gemm.tables.shapes import Shape
 from f4gemm.tools import cli
 from f4gemm.tools.tune import command, search
-from f4gemm.tools.tune.messages import Effort, Outcome
-from f4gemm.tools.tune.search import Result, Settings
+from f4gemm.tools.tune.messages import Outcome
+from f4gemm.tools.tune.search import Result
 from f4gemm.tools.tune.store import Journal, store_rows
 from support.aiter_files import object_path
 from support.table_rows import row, table, unplaced
 
-from .scripted_gpu import ScriptedGpu, tune_all
+from .scripted_gpu import QUICK, ScriptedGpu, tune_all
 
-QUICK = Settings(Effort(warmup=0, iters=2, replays=5, cold_bytes=1 << 16), max_candidates=2)
 QUICK_FLAGS = ["--warmup", "0", "--iters", "2", "--replays", "5", "--cold-mib", "1"]
 
 
