@@ -1,4 +1,4 @@
-"""gfx950 on numpy: runs a code object's real machine code. Knows code, bytes and grids only."""
+"""CDNA on numpy: runs a code object's real machine code. Knows code, bytes and grids only."""
 
 from f4gemm.emulator.dispatch import run
 from f4gemm.emulator.faults import EmulationError

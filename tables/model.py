@@ -19,6 +19,7 @@ import numpy as np
 from f4gemm.hsaco.catalog import AiterObject
 from f4gemm.hsaco.families import K_STEP
 from f4gemm.plan.config import Config
+from f4gemm.quant.constants import ceil_div
 
 FITTED = Path(__file__).with_name("data") / "gfx950_model.json"
 
@@ -77,12 +78,12 @@ def evaluate(
     It uses operators only, so that numbers, numpy and the fit's autograd share one formula.
     """
     m, n, k = shape
-    all_steps = -(-k // K_STEP)
-    k_steps = -(-all_steps // splits)
-    row_tiles = -(-m // tile.m)
-    tiles = row_tiles * -(-n // tile.n)
-    workgroups = tiles * -(-all_steps // k_steps)
-    rounds = -(-workgroups // units)
+    all_steps = ceil_div(k, K_STEP)
+    k_steps = ceil_div(all_steps, splits)
+    row_tiles = ceil_div(m, tile.m)
+    tiles = row_tiles * ceil_div(n, tile.n)
+    workgroups = tiles * ceil_div(all_steps, k_steps)
+    rounds = ceil_div(workgroups, units)
     busy = workgroups / (rounds * units)
     loads = c.step_loads * (m / row_tiles + tile.n) / (2 * _LARGEST_TILE)
     mfma = c.step_mfma * tile.m * tile.n / _LARGEST_TILE**2 * (1 + c.mfma_contention * busy)

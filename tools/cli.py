@@ -30,7 +30,7 @@ COMMANDS = {
 
 FAILED, BAD_INPUT, INTERRUPTED = 1, 2, 130
 
-_ABOUT = """MXFP4 matrix multiplication on AMD gfx950 and NVIDIA Hopper.
+_ABOUT = """MXFP4 matrix multiplication on AMD gfx950 and gfx942, and NVIDIA Hopper.
 
 Try: f4gemm launch -m 16 -n 2112 -k 7168
 

@@ -15,7 +15,7 @@ from f4gemm.tables.lookup import default_tables
 _PACKAGES = {
     "f4gemm": None,
     "torch": None,
-    "hip-python": "gfx950 GPUs need it",
+    "hip-python": "AMD GPUs need it",
     "amd-aiter": f"for AMD's objects: {search.INSTALL_COMMAND}",
     "rocm-llvm-python": "for the emulator and `dump --asm`: the extra 'emulator'",
     "cuda-bindings": "for Hopper GPUs: the extra 'cuda'",
