@@ -6,7 +6,7 @@ from typing import Annotated, NamedTuple
 
 import typer
 
-from f4gemm._errors import Error, LaunchError
+from f4gemm._errors import ArgumentError, Error, LaunchError
 from f4gemm.gpus import GPUS
 from f4gemm.quant.constants import Precision
 from f4gemm.tools import options, output
@@ -75,6 +75,8 @@ def _results(
         with target.entered():
             if target.backend == "emulator":
                 _check_emulator_starts()
+    except ArgumentError:
+        raise  # the options are at fault, and not the machine
     except Error as error:
         yield Result("backend", False, str(error))
         return

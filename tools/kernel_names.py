@@ -6,8 +6,7 @@ import os
 from pathlib import Path
 
 from f4gemm._errors import ArgumentError
-from f4gemm.gpus import find_kernel
-from f4gemm.hsaco import catalog
+from f4gemm.gpus import GPUS, find_kernel
 from f4gemm.hsaco.manifest import BuiltObject, built_objects
 from f4gemm.hsaco.reader import read_image
 from f4gemm.plan.family import Family
@@ -28,7 +27,9 @@ def find(name: str) -> tuple[Gpu, Family, str]:
     try:
         return find_kernel(name)
     except ArgumentError as error:
-        close = difflib.get_close_matches(name[:100], [*catalog.known(), *built_objects()])
+        families = (family for gpu in GPUS.values() for family in gpu.families)
+        listed = {str(kernel["name"]) for family in families for kernel in family.listing()}
+        close = difflib.get_close_matches(name[:100], listed)
         if not close or name in close or os.path.exists(name):
             raise
         raise ArgumentError(f"{error}. Similar names: {', '.join(close)}") from None

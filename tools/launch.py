@@ -7,6 +7,7 @@ import typer
 
 from f4gemm._errors import ArgumentError
 from f4gemm._files import check_apart, check_writable
+from f4gemm.gpus import GPUS
 from f4gemm.launcher.explanation import describe
 from f4gemm.plan.config import DenseOp
 from f4gemm.plan.gpu import Gpu
@@ -55,6 +56,7 @@ def command(
         int | None, typer.Option(min=1, max=4096, metavar="COUNT", help="Cut K into any count.")
     ] = None,
     backend: options.Backend = "auto",
+    arch: Annotated[str | None, options.arch("The GPU to run on, or to emulate.")] = None,
     rounding: Annotated[
         Rounding, options.one_of(get_args(Rounding), "The rule for MXFP4 scales.")
     ] = "even",
@@ -94,6 +96,8 @@ def command(
     if a_scale is not None and op == "quant_gemm":
         raise ArgumentError("--op quant_gemm takes float A; drop it or --a-scale")
     named = _resolve(name)
+    if arch and named.gpu and named.gpu.arch != arch:
+        raise ArgumentError(f"--arch is {arch}, but {named.kernel!r} is a {named.gpu.arch} kernel")
     op, precision = op or ("gemm" if a_scale else "quant_gemm"), precision or named.precision
     if rounding != "even" and b_scale is not None and (a_scale or precision != "w4a4"):
         raise ArgumentError("--rounding has no effect, as nothing is quantized to MXFP4; drop it")
@@ -103,7 +107,7 @@ def command(
 
     if save is not None:
         _check_save(save, [spec for spec in (a, a_scale, b, b_scale) if spec is not None])
-    target = targets.choose_target(backend, named.gpu)
+    target = targets.choose_target(backend, GPUS[arch] if arch else named.gpu)
     request = launch_inputs.Request(
         m, n, k, a, a_scale, b, b_scale, shuffled, op, precision, rounding, seed or 0
     )
@@ -151,6 +155,11 @@ def _resolve(name: str | None) -> Named:
             f"{ours.name!r} is a support kernel, which runs when a GEMM needs it; name a GEMM"
             " kernel, such as '32x128' or another from `f4gemm list`"
         ) from None
+    if not set(family.ops) & set(get_args(DenseOp)):
+        raise ArgumentError(
+            f"{name!r} is a kernel for experts, and launch runs one dense GEMM; name one from"
+            " `f4gemm list --op quant_gemm`, or test experts with `f4gemm doctor`"
+        )
     return Named(kernel, gpu, family.reads_shuffled_b(kernel), family.precisions_of(kernel)[0])
 
 

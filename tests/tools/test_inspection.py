@@ -92,6 +92,7 @@ def test_dump_of_files(objects, tmp_path):
     ("line", "message"),
     [
         ("dump fused16x32", "Similar names: fused_16x32"),
+        ("dump sorted8_64x192_k1", "Similar names: sorted8_64x192_k1_d4"),
         ("dump wgmma_128x256_k1_d3 --asm", "Hopper kernel"),
         ("dump wgmma_128x100_k1_d3", "cannot be built"),
         ("explain -m 1 -n 1 -k 32 --table absent.csv", "absent.csv"),

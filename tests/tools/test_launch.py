@@ -197,6 +197,9 @@ def test_nan_input_gives_a_nan_row_and_passes(objects, files):
         (f"{SMALL} --splits 2 --backend reference", 2, "does not split"),
         (f"32x128 {SMALL} --backend reference", 2, "cannot run a gfx950 kernel"),
         (f"wgmma_128x256_k1_d3 {SMALL}", 1, "sees no Hopper GPU"),
+        (f"sorted8_64x192_k1_d4 {SMALL}", 2, "a kernel for experts"),
+        (f"experts_1x64_gfx942_fp16 {SMALL}", 2, "a kernel for experts"),
+        (f"fused_16x32 {SMALL} --arch gfx942", 2, "is a gfx950 kernel"),
         (f"{SMALL} --backend hip", 1, "sees no gfx950 GPU"),
         (f"{SMALL} --save out.txt", 2, ".safetensors or .npy"),
         (f"{SMALL} --save absent/out.npy", 2, "folder does not exist"),
@@ -225,6 +228,16 @@ def test_bad_input(objects, files, line, status, message):
     ran = f4gemm(f"launch {line}")
     assert (ran.status, ran.out) == (status, "")
     assert message in ran.err
+
+
+def test_arch_chooses_the_gpu_to_emulate():
+    report = f4gemm(f"launch {SMALL} --arch gfx942 --backend emulator --json").json
+    assert report["passed"] and report["kernel"].endswith("_gfx942")
+
+
+def test_doctor_tells_bad_options_from_a_bad_machine():
+    ran = f4gemm("doctor --arch gfx942 --backend cuda")
+    assert ran.status == 2 and "cannot run a gfx942 kernel" in ran.err
 
 
 def test_doctor_passes(objects, no_gpu):
