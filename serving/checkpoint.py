@@ -22,7 +22,7 @@ from f4gemm.serving.weights import usable_device
 
 _FLOATS = ("BF16", "F16", "F32", "F64")
 _CACHE_SCALE = re.compile(r"\.([qkv]_scale|prob_output_scale|[qkv]_proj\.output_scale)$")
-_REDUNDANT = re.compile(r"\.(weight_shape|rotary_emb\.inv_freq)$")
+_REDUNDANT = re.compile(r"(^|\.)(weight_shape|rotary_emb\.inv_freq|embeddings\.position_ids)$")
 
 
 def load_checkpoint(

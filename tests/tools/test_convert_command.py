@@ -109,7 +109,8 @@ def test_a_bad_tensor_is_named_and_leaves_nothing(folders, value, message):
 @pytest.mark.parametrize(("name", "status"), [(f"{UP}.bias", 2), ("draft.weight", 0)])
 def test_a_tensor_that_the_model_has_no_use_for_is_named(folders, name, status):
     source, out = folders
-    assert "no use" not in f4gemm("convert", source, out.with_name("clean")).err
+    rewrite(source, lambda tensors: tensors | {"embeddings.position_ids": torch.arange(8)})
+    assert "no use" not in f4gemm("convert", source, out.with_name("harmless")).err
     rewrite(source, lambda tensors: tensors | {name: torch.ones(96)})
     ran = f4gemm("convert", source, out)
     assert ran.status == status and f"such as {name!r}" in " ".join(ran.err.split())
