@@ -210,3 +210,6 @@ class ExpertsProblem:
             **self.down.buffers("down"),
             "out": self.out.buffer(per_token=True, writable=True),
         }
+
+
+StackProblem = ExpertsProblem | GroupedProblem

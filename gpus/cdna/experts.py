@@ -6,7 +6,6 @@ from dataclasses import replace
 from typing import TypeVar
 
 from f4gemm.gpus.cdna import experts_model, experts_plan
-from f4gemm.gpus.cdna.experts_plan import StackProblem
 from f4gemm.gpus.cdna.own import listed
 from f4gemm.gpus.cdna.own_plan import addressable, converted
 from f4gemm.gpus.cdna.source.geometry import STACK_SPECS, STORE_COLUMNS, Chip, GemmSpec, StackSpec
@@ -14,7 +13,7 @@ from f4gemm.gpus.cdna.support import spellings
 from f4gemm.hsaco.manifest import built_objects
 from f4gemm.plan.builder import PlanBuilder
 from f4gemm.plan.config import Config, Device
-from f4gemm.plan.experts import ExpertsProblem, GroupedProblem
+from f4gemm.plan.experts import ExpertsProblem, GroupedProblem, StackProblem
 from f4gemm.plan.family import Family, Ranking, SelfTest
 from f4gemm.plan.problems import ALIGNMENT, Operand
 from f4gemm.quant.constants import PRECISIONS, Precision

@@ -14,12 +14,10 @@ from f4gemm.gpus.cdna import support
 from f4gemm.gpus.cdna.source import geometry
 from f4gemm.gpus.cdna.source.geometry import DTYPE_CODES, STORE_COLUMNS, GemmSpec, StackSpec, Tile
 from f4gemm.plan.builder import PlanBuilder
-from f4gemm.plan.experts import ExpertsProblem, GroupedProblem, Stack
+from f4gemm.plan.experts import ExpertsProblem, GroupedProblem, Stack, StackProblem
 from f4gemm.plan.launches import Args, Launch, M, OfM, Pointer, Rows
 from f4gemm.plan.problems import ALIGNMENT, BITS, Operand
 from f4gemm.quant.constants import BLOCK, ceil_div, round_up
-
-StackProblem = ExpertsProblem | GroupedProblem
 
 _WORD = 4
 

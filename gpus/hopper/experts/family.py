@@ -4,13 +4,13 @@ from collections.abc import Iterator
 from typing import cast
 
 from f4gemm.gpus.hopper.experts import launches, model
-from f4gemm.gpus.hopper.experts.launches import Sorted, StackProblem
+from f4gemm.gpus.hopper.experts.launches import Sorted
 from f4gemm.gpus.hopper.experts.tiles import SlotTile, Sorted8Tile, Sorted16Tile
 from f4gemm.gpus.hopper.family import TileFamily, useful_splits
 from f4gemm.gpus.hopper.tiles import MAX_SPLITS, NOT_INVARIANT
 from f4gemm.plan.builder import PlanBuilder
 from f4gemm.plan.config import Config, Device, Op
-from f4gemm.plan.experts import ExpertsProblem, GroupedProblem
+from f4gemm.plan.experts import ExpertsProblem, GroupedProblem, StackProblem
 from f4gemm.plan.family import Ranking, SelfTest
 from f4gemm.quant.constants import ceil_div, round_up
 

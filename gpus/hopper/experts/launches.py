@@ -12,12 +12,11 @@ from f4gemm.gpus.hopper.headers import Constants
 from f4gemm.gpus.hopper.launches import launch
 from f4gemm.plan.builder import PlanBuilder
 from f4gemm.plan.config import Device
-from f4gemm.plan.experts import ExpertsProblem, GroupedProblem, Stack
+from f4gemm.plan.experts import ExpertsProblem, GroupedProblem, Stack, StackProblem
 from f4gemm.plan.launches import Args, Dim3, M, Pointer, Rows
 from f4gemm.plan.problems import BITS, Epilogue, GemmProblem, Operand
 from f4gemm.quant.constants import WEIGHT_TILE_ROWS, ceil_div, round_up
 
-StackProblem = ExpertsProblem | GroupedProblem
 Sorted = Sorted8Tile | Sorted16Tile
 
 _SORTING_THREADS, _COMBINING_THREADS = 256, 256

@@ -9,11 +9,11 @@ from collections.abc import Iterator
 from functools import lru_cache
 from typing import NamedTuple
 
-from f4gemm.gpus.hopper.experts.launches import Sorted, StackProblem
+from f4gemm.gpus.hopper.experts.launches import Sorted
 from f4gemm.gpus.hopper.experts.tiles import SlotTile, Sorted16Tile
 from f4gemm.gpus.hopper.model import slower
 from f4gemm.plan.config import Device
-from f4gemm.plan.experts import ExpertsProblem, GroupedProblem, Stack
+from f4gemm.plan.experts import ExpertsProblem, GroupedProblem, Stack, StackProblem
 from f4gemm.quant.constants import ceil_div, round_up
 
 SHAPES = {
