@@ -24,6 +24,7 @@ class TileFamily(Family[P]):
 
     notes: str
     test_shape: tuple[int, ...]
+    test_splits = 3
 
     def __init__(self, kind: type[Tile], shapes: Mapping[str, str]) -> None:
         self._kind, self.precisions = kind, kind.precisions
@@ -45,7 +46,7 @@ class TileFamily(Family[P]):
     def self_tests(self, every_kernel: bool) -> Iterator[SelfTest]:
         for precision in self.precisions:
             for tile in self.tiles if every_kernel else self.tiles[:1]:
-                yield SelfTest(Config(tile.name, 3), self.test_shape, precision)
+                yield SelfTest(Config(tile.name, self.test_splits), self.test_shape, precision)
 
     def _parse(self, name: str) -> Tile:
         tile = self._kind.of(name.removeprefix(self._kind.kind))

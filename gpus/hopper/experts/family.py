@@ -1,6 +1,5 @@
 """The kernel families for a stack of experts: sorted by expert, or slot by slot."""
 
-from collections.abc import Iterator
 from typing import cast
 
 from f4gemm.gpus.hopper.experts import launches, model
@@ -11,7 +10,7 @@ from f4gemm.gpus.hopper.tiles import MAX_SPLITS, NOT_INVARIANT
 from f4gemm.plan.builder import PlanBuilder
 from f4gemm.plan.config import Config, Device, Op
 from f4gemm.plan.experts import ExpertsProblem, GroupedProblem, StackProblem
-from f4gemm.plan.family import Ranking, SelfTest
+from f4gemm.plan.family import Ranking
 from f4gemm.quant.constants import ceil_div, round_up
 
 _MAX_TILES = 1 << 30
@@ -22,7 +21,7 @@ _MAX_UNSORTED_SLOTS = 128  # each reads its expert, so more would never pay
 class SortedFamily(TileFamily[StackProblem]):
     ops = ("experts", "grouped")
     notes = "experts, sorted"
-    test_shape = (150, 96, 416, 3, 2)
+    test_shape, test_splits = (150, 96, 416, 3, 2), 1
 
     def unsupported(self, problem: StackProblem, config: Config, device: Device) -> str | None:
         tile = self._tile(config)
@@ -31,7 +30,7 @@ class SortedFamily(TileFamily[StackProblem]):
         if problem.batch_invariant and not tile.is_invariant(launches.first_gemm(problem).problem):
             return NOT_INVARIANT
         rows = max(2 * problem.n, problem.k)
-        tiles = launches.max_groups(problem, problem.m, tile.tokens) * ceil_div(rows, tile.rows)
+        tiles = launches.max_groups(problem, tile.tokens) * ceil_div(rows, tile.rows)
         if problem.m * round_up(problem.k, 256) * tile.token_bytes > _MAX_STAGED_BYTES:
             return "its staged activations would pass 64 GiB"
         return "its tiles are too small to be counted" if tiles > _MAX_TILES else None
@@ -57,10 +56,6 @@ class SortedFamily(TileFamily[StackProblem]):
             launches.plan_sorted(plan, problem, (tile, down), device)
         return 1
 
-    def self_tests(self, every_kernel: bool) -> Iterator[SelfTest]:
-        for test in super().self_tests(every_kernel):
-            yield test._replace(config=Config(test.config.kernel))
-
     def _tile(self, config: Config) -> Sorted:
         return cast(Sorted, self.parse(config.kernel))
 
@@ -73,25 +68,23 @@ class SlotFamily(TileFamily[ExpertsProblem]):
     test_shape = (2, 96, 416, 5, 3)
 
     def unsupported(self, problem: ExpertsProblem, config: Config, device: Device) -> str | None:
-        (tile, splits), down = self._first(problem, config), model.slots_down(problem)
-        gate_up, second = launches.first_gemm(problem), launches.down_gemm(problem, problem.out)
         if problem.batch_invariant:
             return NOT_INVARIANT
         if problem.m * problem.top_k > _MAX_UNSORTED_SLOTS:
             return f"it takes tokens times top_k up to {_MAX_UNSORTED_SLOTS}"
+        tile, splits = self._first(problem, config)
         if splits > MAX_SPLITS:
             return f"a cluster holds at most {MAX_SPLITS} splits, not {splits}"
+        gate_up, down = launches.first_gemm(problem), launches.down_gemm(problem, problem.out)
         if tile.rows % (2 * int(gate_up.constants["GATE_RUN"])):
             return "with the gate's rows first, it needs rows in 64s"
-        if not tile.fits(gate_up.problem, splits, 1) or not down[0].fits(
-            second.problem, down[1], problem.top_k
-        ):
+        down_tile, down_splits = model.slots_down(problem)
+        down_fits = down_tile.fits(down.problem, down_splits, problem.top_k)
+        if not (tile.fits(gate_up.problem, splits, 1) and down_fits):
             return "its tokens do not fit in shared memory, or its tiles in a grid"
         return None
 
     def rank(self, problem: ExpertsProblem, device: Device) -> Ranking:
-        if problem.m * problem.top_k > _MAX_UNSORTED_SLOTS:
-            return []
         configs = (Config(tile.name, splits) for tile in self.tiles for splits in (1, 2, 4))
         return [
             (config, model.slots_us(problem, *self._first(problem, config), device))

@@ -45,7 +45,7 @@ def first_gemm(problem: StackProblem) -> Gemm:
     }
     gemm = _gemm(problem, problem.x, "gate_up", problem.gate_up, _hidden(problem), constants)
     numbers = {"gating_first": gating.first, "gating_second": gating.second, "limit": gating.limit}
-    return gemm.given({"a": Pointer("x"), **numbers})
+    return gemm.given(numbers)
 
 
 def down_gemm(problem: ExpertsProblem, out: Operand) -> Gemm:
@@ -54,7 +54,7 @@ def down_gemm(problem: ExpertsProblem, out: Operand) -> Gemm:
 
 def plan_grouped(plan: PlanBuilder, problem: GroupedProblem, tile: Sorted, device: Device) -> None:
     gemm = first_gemm(problem).given({"offsets": Pointer("offsets")})
-    gemm = _add_grouping(plan, problem, gemm, tile, device, launches.writing(gemm.problem))
+    gemm = _add_grouping(plan, problem, gemm, tile, device, {})
     _add_sorted_gemm(plan, problem, gemm, tile, device)
 
 
@@ -85,7 +85,7 @@ def plan_sorted(
 
     combined = down_gemm(problem, problem.out)
     args = {**combined.args, **routing, **lists, **shares.named("a"), "k": width}
-    constants = {**combined.constants, **reads_routing, **launches.writing(combined.problem)}
+    constants = {**combined.constants, **reads_routing}
     threads = min(_COMBINING_THREADS, round_up(width // 8, 32))
     parts = ceil_div(width // 8, threads)
     plan.add(launch("combine", constants, args, lambda m: (m, parts, 1), threads))
@@ -103,7 +103,7 @@ def plan_slots(
 
     def add(gemm: Gemm, tile: SlotTile, splits: int, rows_in: int, per_token: int) -> None:
         args = {**gemm.args, **routing, **launches.splitting(splits)}
-        constants = {**_constants(gemm), **reads_routing, **tile.constants(gemm.problem)}
+        constants = {**gemm.constants, **reads_routing, **tile.constants(gemm.problem)}
         row_tiles = ceil_div(gemm.problem.n, tile.rows)
         shared = tile.bytes_for(gemm.problem, splits, rows_in, 1)
 
@@ -117,9 +117,9 @@ def plan_slots(
     add(down_gemm(problem, problem.out).given(hidden.named("a")), *second, top_k, 1)
 
 
-def max_groups(problem: StackProblem, m: int, tokens: int) -> int:
+def max_groups(problem: StackProblem, tokens: int) -> int:
     """However the slots are routed."""
-    slots = m * problem.top_k
+    slots = problem.m * problem.top_k
     chosen = min(slots, problem.experts)
     return chosen + (slots - chosen) // tokens
 
@@ -130,11 +130,11 @@ def _add_grouping(
     gemm: Gemm,
     tile: Sorted,
     device: Device,
-    constants: Constants,
+    reads_routing: Constants,
 ) -> Gemm:
     """Returns the GEMM with the staged A and the list of tiles added."""
     staging = launches.staging(gemm.problem, tile.token_bytes, device, _SORTING_THREADS)
-    groups = max_groups(problem, problem.m, tile.tokens)
+    groups = max_groups(problem, tile.tokens)
     gemm = gemm.given(
         {
             **launches.staged_regions(plan, gemm.problem, tile.token_bytes),
@@ -143,7 +143,7 @@ def _add_grouping(
             "max_groups": groups,
         }
     )
-    constants = {**staging.constants, **launches.writing(gemm.problem), **constants}
+    constants = {**staging.constants, **launches.writing(gemm.problem), **reads_routing}
     constants |= {"STACKED": 1, "TOKENS": tile.tokens, "BIAS_TYPE": "none"}
     sorts, top_k = isinstance(problem, ExpertsProblem), problem.top_k
 
@@ -160,10 +160,10 @@ def _add_sorted_gemm(
 ) -> None:
     n, k = gemm.problem.n, gemm.problem.k
     claimed = tile.rows * ceil_div(_CLAIMED_WEIGHTS // tile.resident, tile.rows * k)
-    claims = max_groups(problem, problem.m, tile.tokens) * ceil_div(n, claimed)
+    claims = max_groups(problem, tile.tokens) * ceil_div(n, claimed)
     grid = min(claims, device.compute_units * tile.resident), 1, 1
     args = {**gemm.args, "claimed_rows": claimed}
-    constants = {**_constants(gemm), **tile.constants(gemm.problem)}
+    constants = {**gemm.constants, **tile.constants(gemm.problem)}
     shared = tile.shared_bytes(gemm.problem, 1)
     plan.add(launch(tile.source, constants, args, lambda _: grid, tile.threads, shared))
 
@@ -188,11 +188,8 @@ def _gemm(
     }
     if stack.bias:
         args = {**args, "bias": Pointer(f"{name}_bias"), "bias_step": stack.bias.stride}
-    return Gemm(one, args, {**launches.reading_a(one), "STACKED": 1, **constants})
-
-
-def _constants(gemm: Gemm) -> Constants:
-    return {**gemm.constants, **launches.writing(gemm.problem)}
+    dense = {**launches.reading_a(one), **launches.writing(one)}
+    return Gemm(one, args, {**dense, "STACKED": 1, **constants})
 
 
 def _hidden(problem: ExpertsProblem) -> Operand:

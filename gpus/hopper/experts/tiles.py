@@ -5,7 +5,6 @@ from f4gemm.gpus.hopper.headers import Constants
 from f4gemm.gpus.hopper.tiles import MAX_SHARED_BYTES
 from f4gemm.gpus.hopper.wgmma import Margins, RingTile, StagedTile, WideTile
 from f4gemm.plan.problems import GemmProblem
-from f4gemm.quant.constants import PRECISIONS
 
 _NARROW_TOKENS = 32  # up to here, decoding hides the tensor cores' time
 _WIDTHS = 3  # with a fourth, ptxas runs short of registers and waits for each wgmma
@@ -42,7 +41,6 @@ class Sorted16Tile(SortedTile, WideTile):
     """16-bit tensor cores, which hold the values of every precision exactly."""
 
     kind = "sorted16"
-    precisions = PRECISIONS
 
     @property
     def margins(self) -> Margins:
