@@ -24,9 +24,9 @@ def command(
     kernels = [
         kernel
         for gpu in GPUS.values()
+        if arch in (None, gpu.arch)
         for kernel in _listing(gpu)
-        if arch in (None, gpu.arch) and precision in (None, *kernel["precisions"])
-        if op in (None, *kernel["ops"])
+        if precision in (None, *kernel["precisions"]) and op in (None, *kernel["ops"])
     ]
     if as_json:
         output.print_json(kernels)
