@@ -148,8 +148,12 @@ def _producers(device: torch.device, precision: Precision) -> str:
             values = reference.activations(exact.bfloat16(), precision, dtype=torch.float64)
             product = values @ weight.dequantize(torch.float64).T
             errors.append(relative_error(linear(made, weight, precision=precision), product))
-    summary = f"relative L2 error {(error := float(torch.tensor(errors).max())):.2e}"
-    if not error < LAYER_TOLERANCE[precision]:
+    return _within(float(torch.tensor(errors).max()), LAYER_TOLERANCE[precision])
+
+
+def _within(error: float, tolerance: float) -> str:
+    summary = f"relative L2 error {error:.2e}"
+    if not error < tolerance:
         raise LaunchError(summary)
     return summary
 
@@ -173,12 +177,8 @@ def _stack(device: torch.device, shape: Shape, config: Config | None) -> str:
         of_config(shape, config, rotation.buffers, out)(0)
     else:
         out = multiply(*rotation.arguments(shape.precision, 0))
-    summary = f"relative L2 error {(error := relative_error(out, exact)):.2e}"
-    if not error < (
-        LAYER_TOLERANCE[shape.precision] if shape.op == "experts" else _GROUPED_TOLERANCE
-    ):
-        raise LaunchError(summary)
-    return summary
+    tolerance = LAYER_TOLERANCE[shape.precision] if shape.op == "experts" else _GROUPED_TOLERANCE
+    return _within(relative_error(out, exact), tolerance)
 
 
 def _stack_graph_replay(device: torch.device, shape: Shape) -> str:
