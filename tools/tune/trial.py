@@ -92,18 +92,18 @@ class _Gemm(_Case):
     def __init__(self, shape: Shape, device: torch.device) -> None:
         inputs = random_inputs(shape.m, shape.n, shape.k, device)
         self._inputs = inputs.quantized() if shape.op == "gemm" else inputs
+        self._a, self._a_scale, _, _ = self._inputs.shuffled()
         super().__init__(shape, self._inputs.product(shape.precision, dtype=torch.float32))
 
     def calls(self, config: Config, cold_bytes: int) -> _Calls:
         shape, (kernel, splits) = self.shape, config
         options = Options(kernel=kernel, splits=splits, n=shape.n, precision=shape.precision)
-        a, a_scale, _, _ = self._inputs.shuffled()
         copies = cold_weights(self._inputs, cold_bytes)
 
         def call(copy: int) -> None:
-            calls.gemm(a, a_scale, *copies[copy], None, self.out, options)
+            calls.gemm(self._a, self._a_scale, *copies[copy], None, self.out, options)
 
-        return _Calls(call, len(copies), a)
+        return _Calls(call, len(copies), self._a)
 
 
 class _Stack(_Case):
