@@ -191,11 +191,15 @@ def refuse_jit_trace() -> None:
         raise ArgumentError("torch.jit.trace cannot record f4gemm; use torch.compile or export")
 
 
+def check_kernel_name(kernel: object) -> None:
+    if not isinstance(kernel, str | None):
+        raise ArgumentError(f"kernel is {kernel!r}; pass a name that `f4gemm list` shows")
+
+
 def _check_options(options: Options) -> None:
     check_rounding(options.rounding)
     check_precision(options.precision)
-    if options.kernel is not None and not isinstance(options.kernel, str):
-        raise ArgumentError(f"kernel is {options.kernel!r}; pass a name that `f4gemm list` shows")
+    check_kernel_name(options.kernel)
     if options.splits is not None and not (type(options.splits) is int and options.splits >= 1):
         raise ArgumentError(f"splits is {options.splits!r}; pass a whole number of at least 1")
     if options.out_dtype not in (None, *FLOATS):

@@ -10,6 +10,7 @@ from f4gemm._errors import ArgumentError
 from f4gemm.launcher import calls, ops
 from f4gemm.launcher.options import Options
 from f4gemm.launcher.tracing import is_traced
+from f4gemm.launcher.validate import check_kernel_name
 from f4gemm.quant.checks import FLOAT_DTYPES, check_rounding, check_tensor
 from f4gemm.quant.constants import BLOCK, Precision, Rounding, check_precision
 from f4gemm.serving.quantized_input import QuantizedInput, gemm_operands
@@ -106,8 +107,7 @@ def _options(
     kernel: str | None = None,
 ) -> Options:
     check_settings(precision, rounding, batch_invariant)
-    if not isinstance(kernel, str | None):
-        raise ArgumentError(f"kernel is {kernel!r}; pass a name that `f4gemm list` shows")
+    check_kernel_name(kernel)
     return Options(
         rounding,
         kernel,

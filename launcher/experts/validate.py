@@ -5,12 +5,12 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from f4gemm._errors import ArgumentError
 from f4gemm.launcher import rows, settings
 from f4gemm.launcher.validate import (
     FLOATS,
     bad_shape,
     check_beside,
+    check_kernel_name,
     check_out,
     refuse_jit_trace,
     rows_and_k,
@@ -147,8 +147,7 @@ def _inputs(name: str, tensor: Tensor, options: StackOptions) -> Operand:
     refuse_jit_trace()
     check_precision(options.precision)
     check_rounding(options.rounding)
-    if not isinstance(options.kernel, str | None):
-        raise ArgumentError(f"kernel is {options.kernel!r}; pass a name that `f4gemm list` shows")
+    check_kernel_name(options.kernel)
     if check_tensor(name, tensor, FLOAT_DTYPES).dim() != 2:
         bad_shape(name, tensor, "it must be a matrix")
     m, k = rows_and_k(name, tensor, values_per_element=1)
