@@ -47,8 +47,9 @@ class AiterFamily(Family):
                 yield {"name": name, "status": "unknown", "notes": notes, "path": path}
 
     def resolve(self, name: str) -> str | None:
-        is_path = os.sep in name or os.path.isfile(name)
-        if catalog.short_name(name) or (is_path and name not in own.SHORT_NAMES):
+        if name in own.SHORT_NAMES:
+            return None
+        if catalog.short_name(name) or os.sep in name or os.path.isfile(name):
             return catalog.resolve(name).name
         return None
 
