@@ -15,11 +15,11 @@ from f4gemm.plan.launches import Args, Launch, M, Pointer, Rows
 from f4gemm.plan.problems import GemmProblem, Operand
 from f4gemm.quant.constants import (
     BLOCK,
-    SCALE_TILE_BLOCKS,
     SCALE_TILE_ROWS,
     WEIGHT_TILE_ROWS,
     ceil_div,
     round_up,
+    shuffled_scale_shape,
 )
 
 _READ_AHEAD_BYTES = 16 << 10  # eight K steps of a 16-row group of B; the kernels fetch under four
@@ -121,7 +121,7 @@ class _Staging:
         return copy
 
     def _scale_region(self, name: str, rows: int) -> Rows:
-        return self._region(name, rows, round_up(self._problem.k // BLOCK, SCALE_TILE_BLOCKS))
+        return self._region(name, rows, shuffled_scale_shape(rows, self._problem.k // BLOCK)[1])
 
     def _region(self, name: str, rows: int, stride: int) -> Rows:
         slack = _READ_AHEAD_BYTES if self._how.reads_ahead else 0
