@@ -9,6 +9,7 @@ from torch import nn
 from f4gemm._errors import ArgumentError, F4gemmWarning
 from f4gemm.quant.constants import Rounding
 from f4gemm.serving import float_experts, patterns
+from f4gemm.serving.experts import Experts
 from f4gemm.serving.layer import PackedLayer
 from f4gemm.serving.layer_call import check_settings
 from f4gemm.serving.linear import Linear, float_weight, is_float_layer
@@ -123,11 +124,11 @@ def _adapters(name: str, module: nn.Module) -> list[str]:
     return [f"{name}.{part}" for part in parts]
 
 
-def empty_replacement(name: str, layer: nn.Module) -> PackedLayer:
-    """On the meta device. Raises for a layer that we cannot replace."""
-    if float_experts.is_float_experts(layer):
+def empty_replacement(name: str, layer: nn.Module) -> Linear | Experts:
+    """On the meta device, for a float or a packed layer. Raises for one that we cannot replace."""
+    if float_experts.is_experts(layer):
         return float_experts.empty(name, layer)
-    n, k = float_weight(name, layer).shape
+    n, k = (layer.packed_weight if isinstance(layer, Linear) else float_weight(name, layer)).shape
     return Linear(k, n, layer.bias is not None, "meta")
 
 

@@ -20,7 +20,6 @@ from f4gemm.serving import checkpoint, convert, folder, hugging_face, patterns, 
 from f4gemm.serving.expert_stacks import PROJECTIONS
 from f4gemm.serving.experts import Experts
 from f4gemm.serving.folder import Stored
-from f4gemm.serving.linear import float_weight
 from f4gemm.serving.stored_layers import FLOAT_NAMES, expert_naming, stacked_naming
 
 SHARD_BYTES = 10**9  # gathering one among the temporaries can take three times its size
@@ -105,7 +104,7 @@ def _planned(
         if isinstance(empty, Experts):
             widths = empty.hidden_size, empty.intermediate_size
         else:
-            widths = float_weight(name, module).shape[1:]
+            widths = [empty.in_features]
         if any(width % BLOCK for width in widths):
             _warn(f"{name} stays in floats: other readers need its inputs in whole blocks of 32")
         elif isinstance(empty, Experts):

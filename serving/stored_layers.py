@@ -15,11 +15,12 @@ from torch import Tensor, nn
 from f4gemm._errors import ArgumentError
 from f4gemm.quant.constants import BLOCK, BLOCK_BYTES, ceil_div
 from f4gemm.serving import float_experts, folder, hugging_face, patterns
+from f4gemm.serving.convert import empty_replacement
 from f4gemm.serving.expert_stacks import PROJECTIONS
 from f4gemm.serving.experts import Experts
 from f4gemm.serving.folder import Stored
 from f4gemm.serving.layer import PackedLayer
-from f4gemm.serving.linear import Linear, float_weight
+from f4gemm.serving.linear import Linear
 from f4gemm.serving.schemes import Activations, Scheme
 
 # What one expert's gate_up and down may be called.
@@ -95,15 +96,13 @@ def find(model: nn.Module, name: str, stored: Mapping[str, Stored], scheme: Sche
             f"the checkpoint packs {name!r}, but the model has no layer of that name; "
             "pass the model that it was made from"
         ) from None
-    layer: Linear | Experts
-    if float_experts.is_experts(old):
-        layer = float_experts.empty(name, old)
+    layer = empty_replacement(name, old)
+    if isinstance(layer, Experts):
         read = _stacked if f"{name}.down_proj_scales" in stored else _one_by_one
         sources = read(layer, name, stored, scheme)
     else:
-        n, k = (old.packed_weight if isinstance(old, Linear) else float_weight(name, old)).shape
-        layer = Linear(k, n, old.bias is not None, "meta")
-        parts = _matrix(stored, name, scheme, n, k, old.bias is not None)
+        n, k = layer.out_features, layer.in_features
+        parts = _matrix(stored, name, scheme, n, k, layer.bias is not None)
         sources = [{key: [part] for key, part in zip(layer.state_dict(), parts, strict=True)}]
     # The configuration uses the checkpoint's names, which may not be the model's.
     owners = {part.owner: None for each in sources for parts in each.values() for part in parts}
