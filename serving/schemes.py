@@ -184,17 +184,15 @@ class _CompressedTensors:
         if (group := self._by_target.get(target)) is None:
             raise ArgumentError(f"{layer} is packed, but none of config_groups targets it")
         _require(f"{layer}'s weights", group.get("weights"), _COMPRESSED_MXFP4)
-        return compressed_tensors_activations(layer, group.get("input_activations"))
-
-
-def compressed_tensors_activations(layer: str, inputs: object) -> Activations:
-    if inputs is None:
-        return Activations("w4a16")
-    if isinstance(inputs, Mapping) and (inputs.get("type"), inputs.get("num_bits")) == ("float", 8):
-        return Activations("w4a8")
-    if _require(f"{layer}'s input_activations", inputs, _COMPRESSED_MXFP4).get("dynamic") is False:
-        _other_format(f"{layer}'s input_activations.dynamic", False)
-    return Activations("w4a4")
+        if (inputs := group.get("input_activations")) is None:
+            return Activations("w4a16")
+        kind = (inputs.get("type"), inputs.get("num_bits")) if isinstance(inputs, Mapping) else None
+        if kind == ("float", 8):
+            return Activations("w4a8")
+        field = f"{layer}'s input_activations"
+        if _require(field, inputs, _COMPRESSED_MXFP4).get("dynamic") is False:
+            _other_format(f"{field}.dynamic", False)
+        return Activations("w4a4")
 
 
 def _group(groups: Json, name: str) -> Json:
