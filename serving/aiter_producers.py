@@ -78,10 +78,8 @@ def fused_rms_mxfp8_quant(
 ) -> tuple[Tensor, Tensor]:
     """The norm of `x` as e4m3 values and unshuffled uint8 scales, in `y` and `scale` if given."""
     codes, scales = format.quantize_mxfp8(_floats(partial(rms_norm_quantize, x, weight, eps)))
-    if y is not None:
-        _fill("y", y, codes, (torch.float8_e4m3fn,))
-    if scale is not None:
-        _fill("scale", scale, scales, SCALE_DTYPES)
+    outputs = ("y", y, codes, (torch.float8_e4m3fn,)), ("scale", scale, scales, SCALE_DTYPES)
+    _fill(*(output for output in outputs if output[1] is not None))
     return codes.view(torch.float8_e4m3fn) if y is None else y, scales if scale is None else scale
 
 
@@ -170,12 +168,16 @@ def _into(out: Tensor, scale: Tensor, produce: _Produce, group_size: int, shuffl
     if group_size != BLOCK:
         refuse("group_size", group_size, "32, with an fp4x2 out")
     packed, scales = api.quantize(_floats(produce), shuffle=bool(shuffle), rounding="up")
-    check_tensor("out", out, PACKED_DTYPES)
-    _fill("scale", scale, scales.view(-1, scales.shape[-1]), SCALE_DTYPES)
-    _fill("out", out, packed, PACKED_DTYPES)
+    scales = scales.view(-1, scales.shape[-1])
+    _fill(("out", out, packed, PACKED_DTYPES), ("scale", scale, scales, SCALE_DTYPES))
 
 
-def _fill(name: str, target: Tensor, source: Tensor, dtypes: tuple[torch.dtype, ...]) -> None:
-    if check_tensor(name, target, dtypes).shape != source.shape:
-        refuse(name, target, f"one of shape {list(source.shape)}")
-    target.view(torch.uint8).copy_(source)
+def _fill(*outputs: tuple[str, object, Tensor, tuple[torch.dtype, ...]]) -> None:
+    """Copy into each named target. All are checked first, so that a refusal writes nothing."""
+    copies = []
+    for name, given, source, dtypes in outputs:
+        if (target := check_tensor(name, given, dtypes)).shape != source.shape:
+            refuse(name, target, f"one of shape {list(source.shape)}")
+        copies.append((target.view(torch.uint8), source))
+    for target, source in copies:
+        target.copy_(source)

@@ -1,6 +1,7 @@
 """`rms_norm_quantize`, `silu_mul_quantize`, and GEMMs on the `QuantizedInput` that they make."""
 
 import math
+from functools import partial
 
 import pytest
 import torch
@@ -244,3 +245,19 @@ def test_aiters_hip_names_fill_their_outputs():
     gate_up, scale = randn(2, 128), torch.empty(2, 2, dtype=torch.uint8)
     aiter.silu_and_mul_quant(out, gate_up, scale, 32, limit=1.0)
     assert_mx(out, scale, exact_silu(gate_up, 1.0), rounding="up")
+
+
+@pytest.mark.parametrize("wrong", ["values", "scales"])
+@pytest.mark.parametrize(
+    ("call", "dtype", "width"),
+    [
+        (lambda out, scale: aiter.rmsnorm_quant(out, X, scale, GAIN, 1e-6, 32), torch.uint8, 32),
+        (partial(aiter.fused_rms_mxfp8_quant, X, GAIN, 1e-6), torch.float8_e4m3fn, 64),
+    ],
+)
+def test_a_refused_output_leaves_the_other_unwritten(call, dtype, width, wrong):
+    values = torch.zeros(2, width + (wrong == "values"), dtype=torch.uint8)
+    scales = torch.zeros(2, 2 + (wrong == "scales"), dtype=torch.uint8)
+    with pytest.raises(ArgumentError, match="one of shape"):
+        call(values.view(dtype), scales)
+    assert not values.any() and not scales.any()
