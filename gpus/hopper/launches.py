@@ -41,7 +41,8 @@ LAYOUT = ArgLayout(
     struct.calcsize(_CODES),
 )
 
-# Weights to pull into L2 while the previous kernel ends: what memory delivers in that gap.
+# Weights to pull into L2 while the previous kernel ends: what memory delivers in that gap. Behind
+# one of our norms or activations, the gap is twice as long.
 _PREFETCH_BYTES = 5 << 19
 _STAGE_THREADS, _WIDE_THREADS = 1024, 256
 
@@ -67,7 +68,8 @@ def plan_gemm(
         args |= scales.named("b_scale")
 
     running = min(tile.count(problem) * splits, device.compute_units)
-    args["prefetch_steps"] = ceil_div(_PREFETCH_BYTES, running * tile.rows * tile.k_step // 2)
+    prefetched = _PREFETCH_BYTES * (2 if problem.prepared else 1)
+    args["prefetch_steps"] = ceil_div(prefetched, running * tile.rows * tile.k_step // 2)
     with_a = tile.prepare_a(plan, problem, args, device)
     constants = {**reading_a(problem), **writing(problem), **tile.constants(problem)}
     blocks, shared = tile.grid(n, splits, device.compute_units), tile.shared_bytes(problem, splits)

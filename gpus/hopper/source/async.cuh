@@ -40,6 +40,21 @@ DEVICE void copy16(u32 destination, const u8* source, bool present, bool wanted 
       : "memory");
 }
 
+// The same, for bytes that should leave L2 before any others.
+DEVICE void stream16(u32 destination, const u8* source, bool present, bool wanted = true) {
+  asm volatile(
+      "{ .reg .pred absent, wanted; setp.eq.u32 absent, %2, 0; setp.ne.u32 wanted, %3, 0;"
+      "  .reg .b64 policy; createpolicy.fractional.L2::evict_first.b64 policy;"
+      "  @wanted cp.async.cg.shared.global.L2::cache_hint [%0], [%1], 16, absent, policy; }" ::"r"(
+          destination),
+      "l"(source), "r"((u32)present), "r"((u32)wanted)
+      : "memory");
+}
+
+// `base + offset` for `stream16`, with a base that is a multiple of 32. ptxas 13.0 would fold a
+// plain sum with a warp-uniform base into the copy, and then emit an illegal instruction.
+DEVICE u32 unfoldable_sum(u32 base, u32 offset) { return base + (offset ^ 16) ^ 16; }
+
 // Arrives when this thread's `copy16`s so far have landed.
 DEVICE void arrive_after_copies(u32 barrier) {
   asm volatile("cp.async.mbarrier.arrive.noinc.shared::cta.b64 [%0];" ::"r"(barrier) : "memory");

@@ -5,6 +5,8 @@
 // One thread's part of a tile's weights: one piece in every ROUND rows, and 16 scale bytes.
 struct WeightCopies {
   static constexpr int ROUND = PRODUCERS / STEP_BLOCKS;
+  // Few blocks read each weight, so it need not push the tokens and the code out of L2.
+  static constexpr bool STREAMED = TOKENS <= 128;
   const u8* pieces;
   const u8* scales;
   int row, block;
@@ -41,10 +43,12 @@ struct WeightCopies {
   DEVICE void start(const Args& args, u32 stage, int step, int thread) const {
     const u8* piece = first_piece(step);
     const int present = step < piece_steps ? rounds : 0;
-    const u32 even = piece_at(row, block), odd = piece_at(row + ROUND, block);
+    auto at = [&](u32 offset) { return STREAMED ? unfoldable_sum(stage, offset) : stage + offset; };
+    constexpr auto copy = STREAMED ? stream16 : copy16;
+    const u32 even = at(piece_at(row, block)), odd = at(piece_at(row + ROUND, block));
     UNROLL for (int round = 0; round < ROWS / ROUND; piece += pitch_after(args, round++))
-      copy16(stage + (round % 2 ? odd : even) + round / 2 * 4096, piece, round < present);
-    copy16(stage + SCALES_AT + thread * 16, step_scales(step), has_scales, thread < ROWS / 2);
+      copy((round % 2 ? odd : even) + round / 2 * 4096, piece, round < present, true);
+    copy(at(SCALES_AT + thread * 16), step_scales(step), has_scales, thread < ROWS / 2);
   }
 };
 static_assert(ROWS / 2 <= PRODUCERS, "one thread copies 16 scale bytes");

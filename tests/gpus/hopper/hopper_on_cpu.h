@@ -356,6 +356,8 @@ inline void barrier_wait_for_cluster(u32 at, u32 parity) { barrier_wait(at, pari
 inline void copy16(u32 to, const u8* from, bool present, bool wanted = true) {
   if (wanted) shared_at<uint4>(to) = present ? load16(from) : uint4{};
 }
+constexpr auto stream16 = copy16;
+inline u32 unfoldable_sum(u32 base, u32 offset) { return base + offset; }
 inline void copy_bulk(u32 to, const u8* from, u32 bytes, u32 barrier) {
   for (u32 i = 0; i < bytes; i += 16)
     copy16(to + i, from + i, true);

@@ -1,6 +1,7 @@
 """NVRTC and the disk cache. Neither needs a GPU."""
 
 import re
+import subprocess
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 
@@ -72,6 +73,19 @@ def test_kernels_compile_with_their_pipelines_intact(compiler, problem, kernel):
         # ptxas only remarks on it when it serialises wgmma or ignores setmaxnreg.
         assert not re.search(r"warning|C75\d\d", log), log
         assert int(re.search(r"(\d+) bytes stack frame", log)[1]) <= 32, log
+
+
+@pytest.mark.parametrize("kernel", ["wgmma_8x64_k3_d12", "wide_64x64_k2_d4"])
+def test_streaming_copies_are_legal_instructions(compiler, cache, tmp_path, kernel):
+    """ptxas cannot encode a uniform offset beside a cache policy, and does not say so."""
+    nvdisasm = pytest.importorskip("triton").knobs.nvidia.nvdisasm.path
+    cubin = tmp_path / "kernel.cubin"
+    cubin.write_bytes(
+        HOPPER.build(PLAIN, Config(kernel), HOPPER.device).launches[-1].kernel.image()
+    )
+    listing = subprocess.check_output([nvdisasm, "-c", cubin], text=True)
+    descriptors = re.findall(r"LDGSTS.*desc\[UR(\d+)\]", listing)
+    assert {int(register) % 2 for register in descriptors} == {0}  # each is a pair of registers
 
 
 def test_a_warm_start_compiles_nothing(compiler, cache, monkeypatch):
