@@ -76,6 +76,7 @@ class Launch:
     block: Dim3
     lds_bytes: int = 0  # dynamic only, as the launch call takes it
     starts_early: bool = False  # may begin before the previous kernel ends, and waits itself
+    only_behind_ours: bool = False  # in a graph, `starts_early` only behind an f4gemm kernel
     cluster: int = 1  # blocks along x that run together and share their shared memory
     most_shared: bool = False  # prefers a multiprocessor divided for the most shared memory
 

@@ -73,7 +73,9 @@ def plan_gemm(
     with_a = tile.prepare_a(plan, problem, args, device)
     constants = {**reading_a(problem), **writing(problem), **tile.constants(problem)}
     blocks, shared = tile.grid(n, splits, device.compute_units), tile.shared_bytes(problem, splits)
-    plan.add(launch(tile.source, constants, with_a, blocks, tile.threads, shared, splits))
+    gemm = launch(tile.source, constants, with_a, blocks, tile.threads, shared, splits)
+    # Behind others' kernels, an early start costs the shortest calls 0.2 µs more than it saves.
+    plan.add(replace(gemm, only_behind_ours=tile.source == "fused"))
 
 
 def plan_stage(

@@ -4,6 +4,8 @@ import ctypes
 import threading
 from typing import Any
 
+import torch
+
 from f4gemm._errors import LaunchError, MissingDependencyError
 from f4gemm.launcher.drivers.protocol import Arguments, Enqueue, torch_gpu
 from f4gemm.plan.config import Device
@@ -54,11 +56,17 @@ class CudaDriver:
             (config.getPtr(), int(function), ctypes.addressof(parameters)),
         )
         launch_kernel, last_grid, last_stream = self._launch_kernel, (0, 0, 0), 0
+        may_wait, waits = launch.starts_early and launch.only_behind_ours, False
+        attributes, is_capturing = config.numAttrs, torch.cuda.is_current_stream_capturing
 
         def enqueue(
             _m: int, grid: Dim3, stream: int, _alive: object = (parameters, arguments)
         ) -> None:
-            nonlocal last_grid, last_stream
+            nonlocal last_grid, last_stream, waits
+            # The default stream is never captured.
+            if may_wait and (waits or (stream and is_capturing())):
+                waits = is_capturing() and not self._follows_ours(stream)
+                config.numAttrs = attributes - waits
             if grid is not last_grid:
                 config.gridDimX, config.gridDimY, config.gridDimZ = grid
                 last_grid = grid
@@ -69,19 +77,29 @@ class CudaDriver:
 
         return enqueue
 
+    def _follows_ours(self, stream: int) -> bool:
+        """Whether the graph that `stream` is capturing ends in a kernel of ours."""
+        cu = self._cu
+        status, _, _, _, nodes, *_ = cu.cuStreamGetCaptureInfo(stream)
+        if status or len(nodes) != 1:
+            return False
+        status, kernel = cu.cuGraphKernelNodeGetParams(nodes[0])  # fails for a copy, say
+        return not status and int(kernel.func) in map(int, tuple(self._functions.values()))
+
     def _config(self, launch: Launch) -> Any:
+        """The early start is the last attribute, so that a shorter count leaves it out."""
         cu, attributes = self._cu, []
-        if launch.starts_early:
-            early = cu.CUlaunchAttribute()
-            early.id = cu.CUlaunchAttributeID.CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION
-            early.value.programmaticStreamSerializationAllowed = 1
-            attributes.append(early)
         if launch.cluster > 1:
             cluster = cu.CUlaunchAttribute()
             cluster.id = cu.CUlaunchAttributeID.CU_LAUNCH_ATTRIBUTE_CLUSTER_DIMENSION
             size = cluster.value.clusterDim
             size.x, size.y, size.z = launch.cluster, 1, 1
             attributes.append(cluster)
+        if launch.starts_early:
+            early = cu.CUlaunchAttribute()
+            early.id = cu.CUlaunchAttributeID.CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION
+            early.value.programmaticStreamSerializationAllowed = 1
+            attributes.append(early)
         config = cu.CUlaunchConfig()
         config.blockDimX, config.blockDimY, config.blockDimZ = launch.block
         config.sharedMemBytes = launch.lds_bytes

@@ -298,6 +298,33 @@ def test_a_call_waits_for_the_one_that_feeds_it(route):
         assert torch.equal(result, expected)
 
 
+@pytest.mark.hopper
+@pytest.mark.parametrize(
+    ("between", "early_starts"),
+    [(lambda x: x, 2), (torch.neg, 0), (torch.clone, 0)],
+    ids=["nothing", "a kernel", "a copy"],
+)
+def test_in_a_graph_a_short_call_starts_early_only_behind_ours(between, early_starts):
+    from cuda.bindings import driver
+
+    x = torch.randn(4, 512, dtype=torch.bfloat16, device="cuda")
+    weight = f4gemm.pack(torch.randn(512, 512, device="cuda") / 20)
+
+    def chain(x):
+        for _ in range(3):
+            x = f4gemm.linear(between(x), weight)
+        return x
+
+    expected, graph = chain(x), torch.cuda.CUDAGraph(keep_graph=True)
+    with torch.cuda.graph(graph):
+        result = chain(x)
+    edges_of = getattr(driver, "cuGraphGetEdges_v2", driver.cuGraphGetEdges)
+    *_, edges, count = edges_of(graph.raw_cuda_graph(), 8)
+    assert sum(edge.type for edge in edges[:count]) == early_starts
+    graph.replay()
+    assert torch.equal(result, expected)
+
+
 @pytest.mark.parametrize("rounding", ["even", "up", "floor"])
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16, torch.float32])
 def test_quantize_equals_torch_byte_for_byte(device, dtype, rounding):
