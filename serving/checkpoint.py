@@ -1,7 +1,6 @@
 """`load_checkpoint` and `save_checkpoint`: whole models in the formats that servers read."""
 
 import re
-import warnings
 from collections.abc import Collection, Container, Iterator, Mapping
 from itertools import chain
 from os import PathLike
@@ -11,7 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from f4gemm._errors import ArgumentError, F4gemmWarning
+from f4gemm._errors import ArgumentError, warn
 from f4gemm.serving import folder, hugging_face, patterns, schemes, stored_layers
 from f4gemm.serving.convert import checked_model, install
 from f4gemm.serving.experts import Experts
@@ -132,7 +131,7 @@ def quark_config(model: nn.Module) -> dict[str, Any]:
         pattern = f"{name}*" if isinstance(layer, Experts) else name
         activations[pattern] = schemes.Activations(layer.precision, layer.rounding)
     if any(layer.rounding == "up" for layer in layers.values()):
-        _warn(
+        warn(
             "rounding 'up' has no name in Quark's format, so only f4gemm can load this checkpoint;"
             " for other readers, convert the model with 'even' or 'floor'"
         )
@@ -217,7 +216,7 @@ def check_surplus(model: nn.Module, names: Collection[str]) -> None:
             f"{unknown[0]!r}; it is another model's, or needs more than MXFP4 layers"
         )
     if left:
-        _warn(
+        warn(
             "the checkpoint's scales for an fp8 attention cache are not used: attention stays in "
             "the model's own precision"
         )
@@ -240,7 +239,7 @@ def _fill(
     for name in others:
         own = stored[name].read()
         if not torch.equal(own.to(tensor.dtype), value.to(tensor.dtype)):
-            _warn(f"the checkpoint's {name} differs from its {first}, so they are no longer tied")
+            warn(f"the checkpoint's {name} differs from its {first}, so they are no longer tied")
             _assign(
                 model, [name], tensor, own, device or ("cpu" if tensor.is_meta else tensor.device)
             )
@@ -273,7 +272,3 @@ def _folder(path: str | PathLike[str]) -> Path:
     if not isinstance(path, str | PathLike):
         raise ArgumentError(f"path is a {type(path).__name__}; pass a folder's path")
     return Path(path).expanduser()
-
-
-def _warn(message: str) -> None:
-    warnings.warn(message, F4gemmWarning, stacklevel=2)

@@ -1,12 +1,11 @@
 """`quantize_model`: replace a model's float layers with `Linear` and `Experts`."""
 
-import warnings
 from collections.abc import Iterable
 from typing import Any, TypeVar
 
 from torch import nn
 
-from f4gemm._errors import ArgumentError, F4gemmWarning
+from f4gemm._errors import ArgumentError, warn
 from f4gemm.quant.constants import Rounding
 from f4gemm.serving import float_experts, patterns
 from f4gemm.serving.experts import Experts
@@ -51,7 +50,7 @@ def quantize_model(
         for name in names:
             install(plain, name, layer)
     if not any(isinstance(module, PackedLayer) for module in plain.modules()):
-        _warn("quantize_model found no linear layer to convert")
+        warn("quantize_model found no linear layer to convert")
     return model
 
 
@@ -95,7 +94,7 @@ def chosen_layers(model: nn.Module, exclude: Iterable[str] | str | None) -> list
         excluded = patterns.checked("exclude", exclude)
         for pattern in excluded:
             if not any(patterns.covers(name, pattern) for name, _ in everything):
-                _warn(f"exclude holds {pattern!r}, which matches nothing in the model")
+                warn(f"exclude holds {pattern!r}, which matches nothing in the model")
     # A Hugging Face model lists the layers that it cannot run in low precision.
     for attribute in ("_keep_in_fp32_modules", "_keep_in_fp32_modules_strict"):
         excluded += getattr(model, attribute, None) or ()
@@ -119,7 +118,7 @@ def _adapters(name: str, module: nn.Module) -> list[str]:
     plain_lora = "lora_A" in parts and not getattr(module, "lora_variant", None)
     base = getattr(module, "base_layer", None)
     if parts and ((is_float_layer(base) and not plain_lora) or float_experts.is_experts(base)):
-        _warn("an adapter other than plain LoRA may read its base layer, which stays in floats")
+        warn("an adapter other than plain LoRA may read its base layer, which stays in floats")
         parts.append("base_layer")
     return [f"{name}.{part}" for part in parts]
 
@@ -138,14 +137,10 @@ def _check_convertible(name: str, layer: nn.Module) -> None:
     if any(parameter.is_meta for parameter in layer.parameters()):
         raise ArgumentError(f"{name} is on the meta device; load its weights first, or exclude it")
     if layer._forward_hooks or layer._forward_pre_hooks or "forward" in vars(layer):
-        _warn("hooks on a float layer do not move to its replacement; register them afterwards")
+        warn("hooks on a float layer do not move to its replacement; register them afterwards")
 
 
 def converted(name: str, layer: nn.Module, **settings: Any) -> PackedLayer:
     if float_experts.is_float_experts(layer):
         return float_experts.quantized(name, layer, **settings)
     return Linear.from_float(layer, **settings)
-
-
-def _warn(message: str) -> None:
-    warnings.warn(message, F4gemmWarning, stacklevel=2)

@@ -4,7 +4,6 @@ Tensors keep the names that they have, which are those that servers expect of th
 """
 
 import math
-import warnings
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -13,7 +12,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
-from f4gemm._errors import ArgumentError, F4gemmWarning
+from f4gemm._errors import ArgumentError, warn
 from f4gemm.quant import format
 from f4gemm.quant.constants import BLOCK, Precision
 from f4gemm.serving import checkpoint, convert, folder, hugging_face, patterns, schemes
@@ -106,13 +105,13 @@ def _planned(
         else:
             widths = [empty.in_features]
         if any(width % BLOCK for width in widths):
-            _warn(f"{name} stays in floats: other readers need its inputs in whole blocks of 32")
+            warn(f"{name} stays in floats: other readers need its inputs in whole blocks of 32")
         elif isinstance(empty, Experts):
             found[name] = _expert_pieces(name, module, empty, stored)
         else:
             weight = _floats(stored, f"{name}.weight", module.weight.shape)
             if is_conv1d := not isinstance(module, nn.Linear):
-                _warn("Quark does not quantize Conv1D layers, so only f4gemm reads the result")
+                warn("Quark does not quantize Conv1D layers, so only f4gemm reads the result")
             found[name] = weight.owner, [_Piece(weight, [weight.owner], is_conv1d)]
     if not found:
         raise ArgumentError("the model has no linear layer or experts left to quantize")
@@ -132,7 +131,7 @@ def _check_extras(model: Any, layers: list[ConvertedLayer], kept: list[str]) -> 
     try:  # transformers joins the tensors of experts that stay in floats
         checkpoint.check_surplus(model, [name for name in extras if ".experts." not in name])
     except ArgumentError as fault:
-        _warn(f"all tensors are copied, but f4gemm's own loaders will refuse the result: {fault}")
+        warn(f"all tensors are copied, but f4gemm's own loaders will refuse the result: {fault}")
 
 
 def _expert_pieces(
@@ -214,7 +213,3 @@ def _companions(source: Path) -> list[Path]:
     files = (path for path in sorted(source.iterdir()) if path.is_file())
     others = (path for path in files if not path.name.endswith(_WEIGHT_FILES))
     return [path for path in others if path.name != folder.CONFIG and path.name[0] != "."]
-
-
-def _warn(message: str) -> None:
-    warnings.warn(message, F4gemmWarning, stacklevel=1)

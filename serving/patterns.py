@@ -1,11 +1,10 @@
 """How exclusion lists and per-layer precisions name layers."""
 
 import re
-import warnings
 from collections.abc import Iterable, Mapping, Sequence
 from fnmatch import fnmatchcase
 
-from f4gemm._errors import ArgumentError, F4gemmWarning
+from f4gemm._errors import ArgumentError, warn
 from f4gemm.quant.constants import Precision, check_precision
 
 Precisions = Precision | Mapping[str, Precision]  # for every layer, or by pattern
@@ -52,6 +51,6 @@ def precisions(wanted: Precisions, layers: Sequence[Sequence[str]]) -> dict[str,
         covered = {names[0] for names in layers if any(covers(name, pattern) for name in names)}
         if covered <= chosen.keys():
             message = f"precision {precision!r} for {pattern!r} applies to no layer being converted"
-            warnings.warn(message, F4gemmWarning, stacklevel=3)
+            warn(message)
         chosen = dict.fromkeys(covered, precision) | chosen
     return chosen

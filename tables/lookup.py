@@ -2,14 +2,13 @@
 
 import hashlib
 import os
-import warnings
 from bisect import bisect_left, bisect_right
 from collections.abc import Iterator, Mapping, Sequence
 from functools import cache, lru_cache
 from pathlib import Path
 from typing import Literal, NamedTuple
 
-from f4gemm._errors import ArgumentError, F4gemmWarning
+from f4gemm._errors import ArgumentError, warn
 from f4gemm.hsaco import catalog, search
 from f4gemm.plan.config import STACK_OPS, Op
 from f4gemm.quant.constants import Precision
@@ -97,7 +96,7 @@ def default_tables(arch: str) -> list[Path]:
     if arch == AITER_ARCH:
         aiters, missing = _listed(_AITER_VARIABLE)
         if missing:  # aiter itself starts without it
-            warnings.warn(missing, F4gemmWarning, stacklevel=2)
+            warn(missing)
         paths += [*aiters, *_installed_tables(search.aiter_root())]
     shipped = DATA / f"{arch}.csv"
     return list(dict.fromkeys([*paths, shipped] if shipped.exists() else paths))
@@ -143,7 +142,7 @@ def _installed_tables(root: Path | None) -> tuple[Path, ...]:
                 _index(path)
                 usable.append(path)
         except ArgumentError as error:
-            warnings.warn(f"aiter's table is left out: {error}", F4gemmWarning, stacklevel=2)
+            warn(f"aiter's table is left out: {error}")
     return tuple(usable)
 
 

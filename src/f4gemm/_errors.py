@@ -1,5 +1,7 @@
 """The errors and the warning that f4gemm raises."""
 
+import warnings
+
 
 class Error(Exception):
     """Base of everything that f4gemm raises."""
@@ -19,3 +21,7 @@ class LaunchError(Error):
 
 class F4gemmWarning(UserWarning):
     """The result is right, but something deserves the operator's attention."""
+
+
+def warn(message: str) -> None:
+    warnings.warn(message, F4gemmWarning, stacklevel=2)

@@ -4,13 +4,12 @@ import glob
 import os
 import re
 import uuid
-import warnings
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import BinaryIO
 
-from f4gemm._errors import ArgumentError, F4gemmWarning
+from f4gemm._errors import ArgumentError, warn
 
 
 def check_writable(path: Path) -> None:
@@ -41,7 +40,7 @@ def warn_of_drafts(folder: Path, name: str) -> None:
     for path in folder.glob(f".{glob.escape(name)}.*.tmp"):
         if re.fullmatch("[0-9a-f]{8,}", path.name[len(name) + 2 : -len(".tmp")]):
             message = f"{str(path)!r} is left from an unfinished save; delete it if none is running"
-            warnings.warn(message, F4gemmWarning, stacklevel=2)
+            warn(message)
 
 
 @contextmanager

@@ -1,8 +1,6 @@
 """Warnings that a server should see once, not on every step."""
 
-import warnings
-
-from f4gemm._errors import F4gemmWarning
+from f4gemm._errors import warn
 from f4gemm._traced import constant_when_traced
 
 _given: set[str] = set()
@@ -13,4 +11,4 @@ def warn_once(message: str) -> None:
     """The message must come from a small set: no shapes in it."""
     if message not in _given:
         _given.add(message)
-        warnings.warn(message, F4gemmWarning, stacklevel=2)
+        warn(message)
