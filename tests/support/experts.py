@@ -10,7 +10,7 @@ import f4gemm
 from f4gemm.launcher.experts import ops
 from f4gemm.launcher.experts.validate import ExpertsTensors, StackOptions
 from f4gemm.quant.activations import gating
-from f4gemm.quant.reference import activations
+from support.serving import activations
 
 # "hip" would run the emulator again on the same bytes; tests/gpus/cdna/test_experts.py covers it.
 BACKENDS = ["reference", "emulator", pytest.param("cuda", marks=pytest.mark.hopper)]
@@ -40,9 +40,7 @@ def random_stack(experts, n, k, seed):
 
 def as_multiplied(rows, precision):
     """The float64 values that a GEMM at `precision` sees."""
-    width = rows.shape[-1]
-    padded = torch.nn.functional.pad(rows, (0, -width % 32))
-    return activations(padded, precision, dtype=torch.float64)[..., :width]
+    return activations(rows, precision).to(rows.device)
 
 
 def random_routing(tokens, experts, top_k, seed=0):
