@@ -40,14 +40,15 @@ DEVICE void copy16(u32 destination, const u8* source, bool present, bool wanted 
       : "memory");
 }
 
-// The same, for bytes that should leave L2 before any others.
+// The same, for bytes that should leave L2 before any others. The policy is what `createpolicy`
+// gives for evict_first; ptxas would work that out again in every step.
 DEVICE void stream16(u32 destination, const u8* source, bool present, bool wanted = true) {
+  constexpr u64 EVICT_FIRST = 0x12F0000000000000;
   asm volatile(
       "{ .reg .pred absent, wanted; setp.eq.u32 absent, %2, 0; setp.ne.u32 wanted, %3, 0;"
-      "  .reg .b64 policy; createpolicy.fractional.L2::evict_first.b64 policy;"
-      "  @wanted cp.async.cg.shared.global.L2::cache_hint [%0], [%1], 16, absent, policy; }" ::"r"(
+      "  @wanted cp.async.cg.shared.global.L2::cache_hint [%0], [%1], 16, absent, %4; }" ::"r"(
           destination),
-      "l"(source), "r"((u32)present), "r"((u32)wanted)
+      "l"(source), "r"((u32)present), "r"((u32)wanted), "l"(EVICT_FIRST)
       : "memory");
 }
 
@@ -66,6 +67,13 @@ DEVICE void finish_copies() { asm volatile("cp.async.wait_all;" ::: "memory"); }
 DEVICE void expect_bytes(u32 barrier, u32 bytes) {
   asm volatile("mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %1;" ::"r"(barrier), "r"(bytes)
                : "memory");
+}
+
+// True in one lane of a whole warp. The compiler knows that, and needs no loop over the lanes.
+DEVICE bool elected() {
+  u32 one;
+  asm volatile("{ .reg .pred p; elect.sync _|p, -1; selp.u32 %0, 1, 0, p; }" : "=r"(one));
+  return one;
 }
 
 // One thread has the copy engine move a contiguous run.

@@ -57,22 +57,27 @@ constexpr int LINES = TOKEN_BYTES / 128;  // of a token, in a step
 
 // A tile's part of a line of staged A is one run of bytes. Here and in GatheredCopies, tokens past
 // the end keep stale bytes, which reach only their own sums.
+//
+// With few rows, the slowest producer warp sets the pace. So each line has a warp of its own,
+// counted from the last, since the first ones copy the scales.
 struct BulkCopies {
+  int line;
   const u8* tokens;
   u32 bytes;
 
   DEVICE BulkCopies(const Args& args, int first_token, u32)
-      : tokens(args.staged + first_token * 128ll), bytes(min(args.m - first_token, TOKENS) * 128) {}
+      : line((CONSUMERS + PRODUCERS) / 32 - 1 - warp_index()),
+        tokens(args.staged + ((i64)line * args.m + first_token) * 128),
+        bytes(min(args.m - first_token, TOKENS) * 128) {}
 
-  DEVICE void start(const Args& args, const Ring& ring, int step, int thread) const {
-    if (thread) return;
-    expect_bytes(ring.full(), LINES * bytes);
-    const i64 pitch = args.m * 128ll;
-    const u8* line = tokens + step * LINES * pitch;
-    UNROLL for (int i = 0; i < LINES; i++, line += pitch)
-      copy_bulk(ring.stage() + i * LINE_PITCH, line, bytes, ring.full());
+  DEVICE void start(const Args& args, const Ring& ring, u32 step, int) const {
+    if (line >= LINES || !elected()) return;
+    expect_bytes(ring.full(), bytes);
+    const u8* source = tokens + (u64)(step * TOKEN_BYTES) * (u32)args.m;
+    copy_bulk(ring.stage() + line * LINE_PITCH, source, bytes, ring.full());
   }
 };
+static_assert(LINES <= PRODUCERS / 32, "one warp copies a line");
 
 // Any rows of staged A. A thread takes one chunk of each line, of every ROUND-th token.
 struct GatheredCopies {

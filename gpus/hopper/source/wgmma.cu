@@ -32,7 +32,8 @@ DEVICE void reduce(const Args& args, Sums<WIDTH>& sums, u8* shared, const Tile& 
 DEVICE void set_up_barriers(u32 shared, int warp) {
   if (threadIdx.x % 32) return;
   NO_UNROLL for (int i = warp; i <= 2 * STAGES; i += CONSUMERS / 32) {
-    const int full = PRODUCERS + STAGED, empty = ROW_WARPS * 32, inbox = 1;
+    // A bulk copy arrives on `full`, and so does a stack's posted tile.
+    const int full = PRODUCERS + (IN_BULK ? LINES : STACKED), empty = ROW_WARPS * 32, inbox = 1;
     barrier_init(shared + 8 * i, i == 2 * STAGES ? inbox : i % 2 ? empty : full);
   }
   publish_barriers();

@@ -358,6 +358,7 @@ inline void copy16(u32 to, const u8* from, bool present, bool wanted = true) {
 }
 constexpr auto stream16 = copy16;
 inline u32 unfoldable_sum(u32 base, u32 offset) { return base + offset; }
+inline bool elected() { return threadIdx.x % 32 == 0; }
 inline void copy_bulk(u32 to, const u8* from, u32 bytes, u32 barrier) {
   for (u32 i = 0; i < bytes; i += 16)
     copy16(to + i, from + i, true);
