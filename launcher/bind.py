@@ -2,13 +2,13 @@
 
 import ctypes
 import struct
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from functools import partial
 
 import torch
 
 from f4gemm.launcher.drivers.protocol import Arguments, Driver
-from f4gemm.plan.launches import Dim3, Launch, Plan, Pointer
+from f4gemm.plan.launches import Buffer, Dim3, Launch, Plan, Pointer
 from f4gemm.quant.constants import round_up
 
 Run = Callable[[int, tuple[int, ...]], None]
@@ -67,6 +67,24 @@ def bind(plan: Plan, driver: Driver, names: Sequence[str] | None = None) -> Run:
                 enqueue(m, grid, stream)
 
     return run
+
+
+def overlap_test(
+    buffers: Mapping[str, Buffer], names: Sequence[str], written: str = "out"
+) -> Callable[[int, Sequence[int]], bool]:
+    """Whether `written` overlaps an input, from the arguments of a `Run` and without a tensor."""
+    place = names.index(written)
+    inputs = [(names.index(name), each.size) for name, each in buffers.items() if not each.writable]
+
+    def overlaps(m: int, addresses: Sequence[int]) -> bool:
+        start = addresses[place]
+        end = start + buffers[written].size(m)
+        for position, size in inputs:
+            if (first := addresses[position]) < end and start < first + size(m):
+                return True
+        return False
+
+    return overlaps
 
 
 def _writers(

@@ -16,7 +16,7 @@ from f4gemm._errors import ArgumentError
 from f4gemm.gpus import GPUS
 from f4gemm.launcher import quarantine, reference, rows, validate
 from f4gemm.launcher.backends import current_scope, driver_for
-from f4gemm.launcher.bind import bind
+from f4gemm.launcher.bind import bind, overlap_test
 from f4gemm.launcher.drivers.protocol import Driver
 from f4gemm.launcher.options import Options
 from f4gemm.launcher.select import Planned, plan_call
@@ -166,12 +166,7 @@ def _bound_gemm(
     run = bind(plan, driver, Tensors._fields)
     _, ordinal, current_device, _, _, activate = driver.torch_device
     allocate = allocator(driver, dimensions, problem.n, validate.TORCH_DTYPES[problem.out.format])
-    out_size = plan.buffers["out"].size
-    inputs = [
-        (Tensors._fields.index(name), buffer.size)
-        for name, buffer in plan.buffers.items()
-        if not buffer.writable
-    ]
+    overlaps = overlap_test(plan.buffers, Tensors._fields)
 
     def call(
         m: int,
@@ -198,10 +193,8 @@ def _bound_gemm(
             run(m, (a_at, a_scale_at, b_at, b_scale_at, bias_at, out.data_ptr()))
             return out
         addresses = a_at, a_scale_at, b_at, b_scale_at, bias_at, out_at
-        out_end = out_at + out_size(m)
-        for position, size in inputs:
-            if (start := addresses[position]) < out_end and out_at < start + size(m):
-                return _gemm_on_copies(Tensors(a, a_scale, b, b_scale, bias, out), options)
+        if overlaps(m, addresses):
+            return _gemm_on_copies(Tensors(a, a_scale, b, b_scale, bias, out), options)
         run(m, addresses)
         return out
 

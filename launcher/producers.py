@@ -13,7 +13,7 @@ from f4gemm._traced import constant_when_traced
 from f4gemm.gpus import GPUS
 from f4gemm.launcher import rows, validate
 from f4gemm.launcher.backends import current_scope, driver_for
-from f4gemm.launcher.bind import bind
+from f4gemm.launcher.bind import bind, overlap_test
 from f4gemm.launcher.calls import NOT_A_KEY, allocator, spacing
 from f4gemm.launcher.drivers.protocol import Driver
 from f4gemm.launcher.tracing import warn_of_gradient
@@ -169,15 +169,16 @@ def _operand(tensor: Tensor) -> Operand:
 def _bound(
     problem: ProducerProblem, options: ProducerOptions, driver: Driver, dimensions: int
 ) -> Call:
-    layout, uint8, buffers = problem.layout, torch.uint8, problem.buffers()
+    layout, uint8 = problem.layout, torch.uint8
+    names = "x", "weight", "residual", "out", "out_scale"
     run = None
     if problem.m:
         plan = GPUS[driver.device.arch].build_producer(problem, driver.device)
-        run = bind(plan, driver, ("x", "weight", "residual", "out", "out_scale"))
+        run = bind(plan, driver, names)
     _, ordinal, current_device, _, empty, activate = driver.torch_device
     row = (layout.row_bytes, uint8) if layout else (problem.k, TORCH_DTYPES[problem.x.format])
     allocate, arch = allocator(driver, dimensions, *row), driver.device.arch if layout else ""
-    sizes = [buffers[name].size for name in ("x", "weight", "residual") if name in buffers]
+    overlaps = overlap_test(problem.buffers(), names, "residual")
 
     def call(
         m: int, shape: Size, x: Tensor, weight: Tensor | None, residual: Tensor | None
@@ -196,13 +197,11 @@ def _bound(
         residual_at = 0 if residual is None else residual.data_ptr() or 1
         if (x_at | weight_at | residual_at) % ALIGNMENT:
             return _on_copies(options, m, shape, x, weight, residual)
-        if residual_at:
-            end = residual_at + sizes[2](m)
-            for start, size in (x_at, sizes[0]), (weight_at, sizes[1]):
-                if start < end and residual_at < start + size(m):
-                    _check_memory(x, weight, residual)
         scales_at = 0 if scales is None else scales.data_ptr()
-        run(m, (x_at, weight_at, residual_at, out.data_ptr(), scales_at))
+        addresses = x_at, weight_at, residual_at, out.data_ptr(), scales_at
+        if residual_at and overlaps(m, addresses):
+            _check_memory(x, weight, residual)
+        run(m, addresses)
         return out, scales, arch
 
     return call

@@ -168,8 +168,9 @@ def check_memory(tensors: Mapping[str, torch.Tensor | None], written: str = "out
     if (out := tensors.get(written)) is None or out.numel() == 0:
         return
     start, end = out.data_ptr(), out.data_ptr() + rows.span(out)
-    for name, tensor in present[:-1]:
-        if tensor.data_ptr() < end and start < tensor.data_ptr() + rows.span(tensor):
+    for name, tensor in present:
+        first = tensor.data_ptr()
+        if name != written and first < end and start < first + rows.span(tensor):
             raise ArgumentError(
                 f"{written} overlaps {name} in memory; pass a separate tensor as {written}"
             )

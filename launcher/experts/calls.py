@@ -9,7 +9,7 @@ from torch import Tensor
 
 from f4gemm.launcher import rows
 from f4gemm.launcher.backends import current_scope, driver_for
-from f4gemm.launcher.bind import bind
+from f4gemm.launcher.bind import bind, overlap_test
 from f4gemm.launcher.calls import NOT_A_KEY
 from f4gemm.launcher.drivers.protocol import Driver
 from f4gemm.launcher.experts import reference, validate
@@ -18,7 +18,7 @@ from f4gemm.launcher.quarantine import NoKernelLeftError
 from f4gemm.launcher.reference import note_ignored_choice
 from f4gemm.launcher.select import Planned, plan_call
 from f4gemm.launcher.tracing import warn_of_gradient
-from f4gemm.launcher.validate import TORCH_DTYPES, check_memory
+from f4gemm.launcher.validate import TORCH_DTYPES
 from f4gemm.plan.batches import batch_range
 from f4gemm.plan.experts import ExpertsProblem, GroupedProblem
 from f4gemm.plan.problems import ALIGNMENT
@@ -81,7 +81,7 @@ def _new_call(key: Hashable, tensors: Tensors, options: StackOptions) -> tuple[r
     driver, batch = driver_for(tensors[0].device), batch_range(problem.m)
     if problem.m == 0:
         return batch, partial(_result, problem)
-    check_memory(tensors._asdict())
+    validate.check_own_memory(tensors)
     if isinstance(problem, ExpertsProblem) and problem.m > problem.max_tokens:
         return problem.batch, partial(_in_chunks, problem, options)
     if driver is None:
@@ -109,7 +109,7 @@ def _logging(call: Call, problem: GroupedProblem | ExpertsProblem, tensors: Tens
 def _bound(
     planned: Planned[Any], options: StackOptions, driver: Driver, names: tuple[str, ...]
 ) -> Call:
-    run = bind(planned.plan, driver, names)
+    run, overlaps = bind(planned.plan, driver, names), overlap_test(planned.plan.buffers, names)
     _, ordinal, current_device, _, empty, activate = driver.torch_device
     n, dtype = options.n, TORCH_DTYPES[planned.problem.out.format]
 
@@ -125,8 +125,8 @@ def _bound(
         if out is None:
             out = empty((m, n), (n, 1), dtype)
             addresses[-1] = out.data_ptr()
-        else:
-            check_memory(tensors._asdict())
+        elif overlaps(m, addresses):
+            validate.check_own_memory(tensors)
         run(m, tuple(addresses))
         return out
 
@@ -134,7 +134,7 @@ def _bound(
 
 
 def _in_chunks(problem: ExpertsProblem, options: StackOptions, tensors: ExpertsTensors) -> Tensor:
-    check_memory(tensors._asdict())
+    validate.check_own_memory(tensors)
     out, step = _result(problem, tensors), problem.max_tokens
     for start in range(0, problem.m, step):
         x, ids, weights, part = (each[start : start + step] for each in (*tensors[:3], out))
@@ -145,7 +145,7 @@ def _in_chunks(problem: ExpertsProblem, options: StackOptions, tensors: ExpertsT
 def _on_reference(
     operation: _Operation, problem: GroupedProblem | ExpertsProblem, tensors: Tensors
 ) -> Tensor:
-    check_memory(tensors._asdict())
+    validate.check_own_memory(tensors)
     out = _result(problem, tensors)
     operation.reference(problem, tensors, out.detach())
     return out
@@ -153,7 +153,7 @@ def _on_reference(
 
 def _on_copies(options: StackOptions, tensors: Tensors) -> Tensor:
     """The slow path: refuse memory that cannot be used, and copy what kernels cannot read."""
-    check_memory(tensors._asdict())
+    validate.check_own_memory(tensors)
     *inputs, out = tensors
     usable = [
         None if tensor is None else rows.made_usable(tensor, validate.required_rows(name))

@@ -11,6 +11,7 @@ from f4gemm.launcher.validate import (
     bad_shape,
     check_beside,
     check_kernel_name,
+    check_memory,
     check_out,
     refuse_jit_trace,
     rows_and_k,
@@ -77,6 +78,7 @@ class ExpertsTensors(NamedTuple):
 
 
 PER_TOKEN = frozenset({"a", "x", "topk_ids", "topk_weights", "out"})
+_AS_CALLED = {"b": "w", "b_scale": "w_scale", "b_bias": "bias"}  # by `grouped_linear`
 
 
 def required_rows(name: str) -> rows.Spacing:
@@ -84,6 +86,10 @@ def required_rows(name: str) -> rows.Spacing:
     if name in ("a", "x"):
         return rows.ALIGNED
     return rows.ANY if name in PER_TOKEN or name.endswith("bias") else rows.DENSE
+
+
+def check_own_memory(tensors: GroupedTensors | ExpertsTensors) -> None:
+    check_memory({_AS_CALLED.get(name, name): each for name, each in tensors._asdict().items()})
 
 
 def grouped_problem(tensors: GroupedTensors, options: StackOptions) -> GroupedProblem:

@@ -7,6 +7,7 @@ import pytest
 import torch
 
 import f4gemm
+from f4gemm.launcher.validate import check_memory
 from f4gemm.plan.problems import MAX_K, MAX_M, MAX_N
 from support.operands import Case, Guards
 
@@ -194,3 +195,10 @@ def test_the_scales_of_a_larger_weight_warn(case):
 def test_a_kernel_named_on_the_reference_backend_warns(case):
     with pytest.warns(f4gemm.F4gemmWarning, match="runs no kernel"):
         case.check(f4gemm.quant_gemm(*case.floats, kernel="32x128"))
+
+
+def test_the_written_tensor_may_be_named_first():
+    out, other = torch.zeros(2, 8)
+    check_memory({"out": out, "a": other})
+    with refused("out overlaps b in memory"):
+        check_memory({"out": out, "a": other, "b": out[4:]})

@@ -221,3 +221,24 @@ def test_grouped_linear_names_a_wrong_argument(backend):
     ):
         with pytest.raises(f4gemm.ArgumentError, match=message):
             f4gemm.grouped_linear(**right | wrong)
+
+
+@pytest.mark.parametrize("name", ["a", "offsets", "bias"])
+@pytest.mark.parametrize("end", ["first", "last"])
+def test_an_overlap_is_refused_on_a_cache_hit(backend, name, end):
+    w = f4gemm.pack(random_stack(4, 32, 64, 0)).to(backend.device)
+    given = {"a": torch.ones(6, 64), "offsets": torch.arange(3, 7).int(), "bias": torch.ones(4, 32)}
+    given = {key: tensor.to(backend.device) for key, tensor in given.items()}
+    expected = f4gemm.grouped_linear(w=w, **given)
+    original, size = given[name], expected.nbytes
+    arena = torch.zeros(original.nbytes + 2 * size, dtype=torch.uint8, device=backend.device)
+    given[name] = arena[size:-size].view(original.dtype).view_as(original).copy_(original)
+
+    def call(start):
+        out = arena[start : start + size].view(expected.dtype).view_as(expected)
+        return f4gemm.grouped_linear(w=w, **given, out=out)
+
+    touching = 0 if end == "first" else len(arena) - size
+    assert torch.equal(call(touching), expected)
+    with pytest.raises(f4gemm.ArgumentError, match=f"out overlaps {name} in memory"):
+        call(touching + (16 if end == "first" else -16))
