@@ -86,9 +86,12 @@ class ExpertStacks(PackedLayer):
             padded = held[key].new_zeros(height, *held[key].shape[1:])
             held[key] = padded.index_copy_(0, rows, held[key])
         for name in PROJECTIONS:
-            stack, one = self._weight(name), weights.shuffled(held[name], held[f"{name}_scale"])
+            # Only gate_up can take the fp8 tensor cores, and one uneven expert rules them out.
+            examine = name == "gate_up" and not self._uneven
+            one = weights.shuffled(held[name], held[f"{name}_scale"], examine=examine)
+            stack = self._weight(name)
             stack._values[expert], stack._scales[expert] = one._values, one._scales
-            self._note_scales(self._uneven or (name == "gate_up" and one._uneven))
+            self._note_scales(self._uneven or one._uneven)
             if (bias := self._bias(name)) is not None and f"{name}_bias" in held:
                 bias[expert] = held[f"{name}_bias"]
 

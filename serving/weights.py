@@ -114,8 +114,12 @@ def shuffled(
     k: int | None = None,
     names: tuple[str, str] = ("weight", "weight_scale"),
     device: torch.device | None = None,
+    examine: bool = True,
 ) -> PackedWeight:
-    """From a checkpoint's layout. `k` is the true width, if that is not whole blocks."""
+    """From a checkpoint's layout. `k` is the true width, if that is not whole blocks.
+
+    To `examine` the scales for evenness, the host waits for their device.
+    """
     name, scale_name = names
     packed, scales = packed_bytes(name, packed), scale_bytes(scale_name, scales)
     if packed.dim() not in (2, 3) or packed.numel() == 0 or packed.shape[-1] % BLOCK_BYTES:
@@ -140,7 +144,7 @@ def shuffled(
         _values=layouts.shuffle_weight(packed),
         _scales=_first_rows(layouts.shuffle_scales(scales), round_up(n, SCALE_TILE_ROWS)),
         _shape=(*experts, n, k or row_bytes * 2),
-        _uneven=_can_be_read(scales) and is_uneven(scales),
+        _uneven=examine and _can_be_read(scales) and is_uneven(scales),
     )
 
 

@@ -134,6 +134,16 @@ def test_uneven_scales_keep_a_weight_off_the_fp8_tensor_cores(change, uneven, pr
         assert kinds and (fp8 in kinds) != uneven
 
 
+@pytest.mark.parametrize("projection", ["gate_up", "down"])
+@pytest.mark.parametrize("expert", range(3))
+def test_any_experts_gate_up_makes_the_layer_uneven(projection, expert):
+    scales = {"gate_up": torch.full((3, 512, 8), 125), "down": torch.full((3, 256, 8), 125)}
+    scales[projection][expert, 7, 0] -= 30
+    stacks = [(torch.ones(*each.shape[:2], 128).byte(), each.byte()) for each in scales.values()]
+    layer = f4gemm.Experts.from_packed(*stacks[0], *stacks[1])
+    assert layer._options.uneven == (projection == "gate_up")
+
+
 @given(sizes(1 << 16), sizes(256), sizes(512), sizes(1024), sizes(16), st.sampled_from(PRECISIONS))
 @settings(max_examples=40)
 def test_any_layer_of_experts_takes_four_launches_at_most(m, n, k, experts, top_k, precision):
