@@ -19,8 +19,15 @@ from f4gemm.serving.linear import Linear
 from f4gemm.serving.schemes import Activations
 from f4gemm.serving.warmup import warmup
 
-# In the order of ExpertsTensors.
-_STACKS = "w13_weight", "w13_weight_scale", "w13_bias", "w2_weight", "w2_weight_scale", "w2_bias"
+# vLLM's name for each field of ExpertsTensors that holds weights.
+_STACKS = {
+    "gate_up": "w13_weight",
+    "gate_up_scale": "w13_weight_scale",
+    "gate_up_bias": "w13_bias",
+    "down": "w2_weight",
+    "down_scale": "w2_weight_scale",
+    "down_bias": "w2_bias",
+}
 _warmed: set[object] = set()
 
 
@@ -63,13 +70,13 @@ def pack_experts(layer: Any, calls: Calls, gate: dict[str, Any], top_k: int) -> 
     _warm(packed, calls, top_k)
     layer.f4gemm_options = packed._options
     unused = torch.empty(0, packed.hidden_size, device="meta")
-    stacks = zip(_STACKS, packed._tensors(unused, unused, unused)[4:10], strict=True)
-    return {name: tensor for name, tensor in stacks if tensor is not None}
+    held = packed._tensors(unused, unused, unused)._asdict()
+    return {name: held[field] for field, name in _STACKS.items() if held[field] is not None}
 
 
 def run_experts(layer: Any, x: Tensor, topk_ids: Tensor, topk_weights: Tensor) -> Tensor:
-    stacks = [getattr(layer, name) for name in _STACKS]
-    tensors = ExpertsTensors(x, topk_ids, topk_weights, layer.expert_map, *stacks)
+    stacks = {field: getattr(layer, name) for field, name in _STACKS.items()}
+    tensors = ExpertsTensors(x, topk_ids, topk_weights, layer.expert_map, **stacks)
     return ops.experts(tensors, layer.f4gemm_options)
 
 
