@@ -45,9 +45,11 @@ def check(tables: Sequence[Sequence[Row]]) -> Iterator[Finding]:
     # Only a modelled row can lose to a table that comes later.
     archs = {row.arch for row in rows if row.origin == "modelled"} & GPUS.keys()
     later = [rows_in_use(path) for arch in archs for path in default_tables(arch)]
-    best = {row.key: row for row in merge([without_faults(each) for each in (*tables, *later)])}
+    faults = {row: fault(row) for row in rows}
+    sound = [[row for row in table if not faults[row]] for table in tables]
+    best = {row.key: row for row in merge([*sound, *map(without_faults, later)])}
     for row in rows:
-        if finding := fault(row):
+        if finding := faults[row]:
             yield finding
         elif row.arch not in GPUS:
             yield Finding("other GPU", row, f"f4gemm has no kernels for {row.arch}")
