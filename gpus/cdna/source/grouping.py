@@ -51,8 +51,7 @@ def group_slots(
     expert = gl.program_id(0)
     if expert > experts:
         source, target = (a, a_stride, m, blocks), (packed, packed_stride, scales)
-        origin = _origin(expert - experts - 1, blocks)
-        quantizer.convert_tile(origin, source, a_dtype, bits, carry, *target, MX)
+        _convert(expert - experts - 1, source, a_dtype, bits, carry, target, MX)
         return
     chosen = (ids, ids_stride, id_words, expert_map, map_length, experts)
     # [lane, the slots that it examines at once]
@@ -103,8 +102,7 @@ def group_rows(
     expert = gl.program_id(0)
     if expert > experts:
         source, target = (a, a_stride, m, blocks), (packed, packed_stride, scales)
-        origin = _origin(expert - experts - 1, blocks)
-        quantizer.convert_tile(origin, source, a_dtype, bits, carry, *target, MX)
+        _convert(expert - experts - 1, source, a_dtype, bits, carry, target, MX)
         return
     group = hardware.index(MOST_EXPERTS, 0, EACH)
     ends = hardware.load(routing.words(offsets), group, (group <= expert) & (group < experts))
@@ -155,6 +153,8 @@ def _list_tiles(expert, start, end, experts, tiles, tile_count, tile_bits):
 
 
 @gluon.jit
-def _origin(tile, blocks):
+def _convert(tile, source, dtype, bits, carry, target, MX: gl.constexpr):
+    _, _, _, blocks = source
     across = gl.cdiv(blocks, quantizer.BLOCKS)
-    return tile // across * quantizer.ROWS, tile % across * quantizer.BLOCKS
+    origin = tile // across * quantizer.ROWS, tile % across * quantizer.BLOCKS
+    quantizer.convert_tile(origin, source, dtype, bits, carry, *target, MX)

@@ -37,7 +37,7 @@ class Recipe:
     requires: Mapping[str, int] = field(default_factory=dict)  # opcode: its count
     waves_per_simd: int = 8  # that the registers must allow
     max_lds_bytes: int = 0
-    barriers: int = 0  # exactly, since the emulator would not notice a missing one
+    barriers: int = 0  # exactly, so that one that the compiler adds or drops is seen
     chip: Chip = CDNA4
 
     def signature(self) -> dict[str, str]:
