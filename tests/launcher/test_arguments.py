@@ -9,7 +9,7 @@ import torch
 import f4gemm
 from f4gemm.launcher.validate import check_memory
 from f4gemm.plan.problems import MAX_K, MAX_M, MAX_N
-from support.operands import Case, Guards
+from support.operands import Case, Guards, adjoining
 
 bf16 = torch.bfloat16
 
@@ -125,21 +125,11 @@ def test_gemm_a4w4_and_quantize(launches, case):
 def test_out_overlapping_an_input_on_a_cache_hit(launches, case, name, end):
     inputs = dict(zip(("A", "B", "A_scale", "B_scale"), case.quantized, strict=True))
     inputs["bias"] = case.bias
-    original, out_bytes = inputs[name], case.out().nbytes
-    arena = torch.zeros(original.nbytes + 2 * out_bytes, dtype=torch.uint8)
-    inputs[name] = (
-        arena[out_bytes:-out_bytes].view(original.dtype).view_as(original).copy_(original)
-    )
-
-    def call(start):
-        out = arena[start : start + out_bytes].view(bf16).view(4, 64)
-        return f4gemm.gemm_a4w4_asm(**inputs, out=out, beta=1.0)
-
-    touching = 0 if end == "first" else len(arena) - out_bytes
-    case.check(call(touching), beta=1, bias=case.bias)
+    inputs[name], touching, overlapping = adjoining(inputs[name], case.out(), end)
+    case.check(f4gemm.gemm_a4w4_asm(**inputs, out=touching, beta=1.0), beta=1, bias=case.bias)
     launched = len(launches)
     with refused(f"out overlaps {name} in memory"):
-        call(touching + (16 if end == "first" else -16))
+        f4gemm.gemm_a4w4_asm(**inputs, out=overlapping, beta=1.0)
     assert len(launches) == launched
 
 

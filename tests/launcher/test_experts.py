@@ -10,6 +10,7 @@ from f4gemm.plan import experts as limits
 from f4gemm.quant.activations import ACTIVATIONS
 from f4gemm.quant.constants import PRECISIONS
 from support.experts import BACKENDS, Layer, as_multiplied, random_routing, random_stack
+from support.operands import adjoining
 
 pytestmark = pytest.mark.parametrize("backend", BACKENDS, indirect=True)
 each_precision = pytest.mark.parametrize("precision", PRECISIONS)
@@ -230,15 +231,7 @@ def test_an_overlap_is_refused_on_a_cache_hit(backend, name, end):
     given = {"a": torch.ones(6, 64), "offsets": torch.arange(3, 7).int(), "bias": torch.ones(4, 32)}
     given = {key: tensor.to(backend.device) for key, tensor in given.items()}
     expected = f4gemm.grouped_linear(w=w, **given)
-    original, size = given[name], expected.nbytes
-    arena = torch.zeros(original.nbytes + 2 * size, dtype=torch.uint8, device=backend.device)
-    given[name] = arena[size:-size].view(original.dtype).view_as(original).copy_(original)
-
-    def call(start):
-        out = arena[start : start + size].view(expected.dtype).view_as(expected)
-        return f4gemm.grouped_linear(w=w, **given, out=out)
-
-    touching = 0 if end == "first" else len(arena) - size
-    assert torch.equal(call(touching), expected)
+    given[name], touching, overlapping = adjoining(given[name], expected, end)
+    assert torch.equal(f4gemm.grouped_linear(w=w, **given, out=touching), expected)
     with pytest.raises(f4gemm.ArgumentError, match=f"out overlaps {name} in memory"):
-        call(touching + (16 if end == "first" else -16))
+        f4gemm.grouped_linear(w=w, **given, out=overlapping)

@@ -104,6 +104,18 @@ class Guards:
             output.copy_(result)
 
 
+def adjoining(tensor, out, end):
+    """A copy of `tensor`, and two tensors like `out` at its "first" or "last" end.
+
+    One only touches the copy, and the other shares 16 bytes with it.
+    """
+    size = out.nbytes
+    arena = torch.zeros(tensor.nbytes + 2 * size, dtype=torch.uint8, device=tensor.device)
+    copy = arena[size:-size].view(tensor.dtype).view_as(tensor).copy_(tensor)
+    starts = (0, 16) if end == "first" else (len(arena) - size, len(arena) - size - 16)
+    return copy, *(arena[start : start + size].view(out.dtype).view_as(out) for start in starts)
+
+
 def exact_product(a, codes, scales, precision="w4a4", rounding="even"):
     """In float64, of float `a` as `precision` rounds it and unshuffled weights."""
     if precision == "w4a4":
