@@ -9,13 +9,14 @@ constexpr u32 RUN = GATE_RUN ? GATE_RUN : 1;  // kernels with no gate compile th
 DEVICE u32 hidden_column(u32 row) { return row / (2 * RUN) * RUN + row % RUN; }
 DEVICE u32 gate_row(u32 column) { return column / RUN * (2 * RUN) + column % RUN; }
 
-DEVICE float times_sigmoid(float x, float of) { return __fdividef(x, 1 + __expf(-of)); }
+DEVICE float times_sigmoid(float x, float of) {
+  constexpr float LOG2_E = 1.442695041f;
+  return __fdividef(x, 1 + fast_exp2(of * -LOG2_E));
+}
 
-// The comparisons keep a NaN, where fminf would drop it.
 DEVICE float gated(const Args& args, float gate, float up) {
-  const float limit = args.limit, first = args.gating_first, second = args.gating_second;
-  gate = gate > limit ? limit : gate;
-  up = up > limit ? limit : up < -limit ? -limit : up;
+  const float first = args.gating_first, second = args.gating_second;
+  gate = clamp_above(gate, args.limit), up = clamp_magnitude(up, args.limit);
   switch (ACTIVATION) {
     case GELU_TANH:  // (1 + tanh(x)) / 2 is sigmoid(2x)
       return times_sigmoid(gate, gate * (1.5957691f + 0.07135482f * gate * gate)) * up;

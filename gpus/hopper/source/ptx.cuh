@@ -53,6 +53,21 @@ DEVICE u32 pair_fma(u32 a, u32 b, u32 c) {
   return d;
 }
 
+// These keep a NaN, where fminf would drop it. The limit must be positive.
+#define CLAMP(name, instruction)                                    \
+  DEVICE float name(float x, float limit) {                         \
+    asm(instruction " %0, %1, %2;" : "=f"(x) : "f"(x), "f"(limit)); \
+    return x;                                                       \
+  }
+CLAMP(clamp_above, "min.NaN.f32")
+CLAMP(clamp_magnitude, "min.NaN.xorsign.abs.f32")
+
+// One instruction, since a subnormal result becomes 0.
+DEVICE float fast_exp2(float x) {
+  asm("ex2.approx.ftz.f32 %0, %1;" : "=f"(x) : "f"(x));
+  return x;
+}
+
 #define ROUND_TO_PAIR(name, type)                                               \
   DEVICE u32 name(float first, float second) {                                  \
     u32 d;                                                                      \

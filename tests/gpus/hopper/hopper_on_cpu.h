@@ -57,7 +57,6 @@ inline float __uint_as_float(unsigned x) { return bit_cast<float>(x); }
 inline unsigned __float_as_uint(float x) { return bit_cast<unsigned>(x); }
 inline int __clz(int x) { return x ? __builtin_clz(x) : 32; }
 inline int __ffs(int x) { return __builtin_ffs(x); }
-#define __expf expf
 inline float rsqrtf(float x) { return 1 / sqrtf(x); }
 inline float __fdividef(float a, float b) { return a / b; }
 inline unsigned atomicAdd(unsigned* p, unsigned x) { return (*p += x) - x; }
@@ -186,6 +185,12 @@ inline u32 permute(u32 low, u32 high, u32 selector) {
 inline u32 blend(u32 a, u32 b, u32 mask) { return a & mask | b & ~mask; }
 inline u32 both_halves(u32 pair, int half) { return half_of(pair, half) * 0x10001; }
 inline u32 upper_half(u32 x) { return x >> 16; }
+
+inline float clamp_above(float x, float limit) { return x > limit ? limit : x; }
+inline float clamp_magnitude(float x, float limit) {
+  return copysignf(clamp_above(fabsf(x), limit), x);
+}
+inline float fast_exp2(float x) { return exp2f(x); }
 
 inline float bf16_of(u32 pair, int i) { return __uint_as_float(half_of(pair, i) << 16); }
 inline u32 to_bf16(float x) {
