@@ -62,7 +62,7 @@ struct TokenScales {
   }
 
   // Of the lane's token j in a chunk.
-  DEVICE static int lane_of(int chunk, int j) { return chunk % 4 * 8 + threadIdx.x % 4 * 2 + j; }
+  DEVICE static int lane_of(int chunk, int j) { return chunk % 4 * 8 + lane_token() + j; }
 
   DEVICE void apply(Sums<TOKENS>& sums) const {
     UNROLL for (int i = 0; i < 2 * CHUNKS; i++) {

@@ -17,6 +17,7 @@ DEVICE void stage_hidden(const Args& args, Sums<WIDTH>& sums, u8* shared, const 
                          int lane_row) {
   const int group = warp_index() / 4, barrier = GROUP_BARRIERS + group, thread = threadIdx.x % 128;
   float* passed = (float*)(shared + RING_END) + group * PASS_TOKENS * PASS_PITCH;
+  float* own_sums = passed + lane_token() * PASS_PITCH + lane_row % GROUP_ROWS;
   const int own = thread / GROUP_OCTETS, first_of_warp = warp_index() % 4 * 32 / GROUP_OCTETS;
   const int octet = (tile.first_row + group * GROUP_ROWS) / 16 + thread % GROUP_OCTETS;
   const float* gate =
@@ -29,7 +30,7 @@ DEVICE void stage_hidden(const Args& args, Sums<WIDTH>& sums, u8* shared, const 
     UNROLL for (int pass = 0; pass < WIDTH; pass += PASS_TOKENS) {
       if (pass != first) continue;
       sums.for_each_token(pass, pass + PASS_TOKENS, [&](int token, const RowSums& rows) {
-        *(RowSums*)(passed + (token - pass) * PASS_PITCH + lane_row % GROUP_ROWS) = rows;
+        *(RowSums*)(own_sums + (token - pass) * PASS_PITCH) = rows;
       });
     }
     named_sync(barrier, 128);

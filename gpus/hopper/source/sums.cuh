@@ -9,7 +9,9 @@ struct alignas(4 * LANE_ROWS) RowSums {
   float values[LANE_ROWS];
 };
 
-// A lane's sums: its rows by 2 tokens of every chunk of 8 tokens.
+DEVICE int lane_token() { return threadIdx.x % 4 * 2; }
+
+// A lane's sums: its rows by 2 tokens of every chunk of 8 tokens, from `lane_token` on.
 template <int WIDTH>
 struct Sums {
   using Fragment = float[WIDTH / 2];  // [8 tokens][2 rows][2 tokens]
@@ -20,14 +22,14 @@ struct Sums {
   }
 
   // Calls `put(token, the sums of the lane's rows)` for each of the lane's tokens in a range of
-  // whole chunks.
+  // whole chunks. `token` counts from `lane_token`, and so is a constant.
   template <class Put>
   DEVICE void for_each_token(int first, int end, Put put) {
     UNROLL for (int i = first / 4; i < min(end, WIDTH) / 4; i++) {
       RowSums rows;
       UNROLL for (int row = 0; row < LANE_ROWS; row++)
         rows.values[row] = at(i / 2, row, i % 2);
-      put(i / 2 * 8 + threadIdx.x % 4 * 2 + i % 2, rows);
+      put(i / 2 * 8 + i % 2, rows);
     }
   }
 

@@ -13,6 +13,16 @@
 #include "wide_loop.cuh"
 #endif
 
+// The output is made to begin at the lane's first token, which spares each store a 64-bit multiply.
+template <int WIDTH>
+DEVICE void store(Args args, Sums<WIDTH>& sums, int first_token, int column) {
+  args.m -= first_token;
+  args.out += first_token * args.out_stride, args.bias += first_token * args.bias_stride;
+  sums.for_each_token(0, TOKENS, [&](int token, const RowSums& rows) {
+    store_columns(args, token, column, rows.values);
+  });
+}
+
 // With K cut, the block has only this tile, so the ring's memory is free.
 template <int WIDTH>
 DEVICE void reduce(const Args& args, Sums<WIDTH>& sums, u8* shared, const Tile& tile, int rank,
@@ -23,6 +33,7 @@ DEVICE void reduce(const Args& args, Sums<WIDTH>& sums, u8* shared, const Tile& 
   reduction.open_inbox(args);
   reduction.sync();
   sums.for_each_token(0, TOKENS, [&](int token, const RowSums& rows) {
+    token += lane_token();
     if (token < reduction.tokens) *(RowSums*)reduction.at(slice, token, lane_row) = rows;
   });
   reduction.finish(args, rank, tile.first_token, tile.first_row);
@@ -66,10 +77,7 @@ DEVICE void consume(const Args& all, u8* shared) {
       if (STACKED && BIAS_TYPE != NONE) sums.add(bias);
       if (GATE_RUN) stage_hidden(args, sums, shared, tile, lane_row);
       else if (cuts_k) reduce(args, sums, shared, tile, schedule.rank, slice, lane_row);
-      else
-        sums.for_each_token(0, TOKENS, [&](int token, const RowSums& rows) {
-          store_columns(args, tile.first_token + token, tile.first_row + lane_row, rows.values);
-        });
+      else store(args, sums, tile.first_token + lane_token(), tile.first_row + lane_row);
     });
     if (cuts_k) return;
   }
