@@ -64,7 +64,7 @@ def plan_sorted(
     tile, down_tile = tiles
     slots, (routing, reads_routing) = problem.m * problem.top_k, _routing(problem)
     lists = {name: plan.scratch(name, slots, 4).pointer for name in ("sources", "positions")}
-    hidden = plan.scratch("hidden", slots, 2 * round_up(problem.n, 64))
+    hidden = plan.scratch("hidden", slots, 2 * round_up(problem.n, 256))
     first = first_gemm(problem).given({**routing, **lists, **hidden.named("out")})
     first = _add_grouping(plan, problem, first, tile, device, reads_routing)
     _add_sorted_gemm(plan, problem, first, tile, device)

@@ -123,6 +123,9 @@ DEVICE void wgmma_wait() {
 // Lets wgmma read what ordinary stores and `copy16` have put into shared memory.
 DEVICE void publish_to_wgmma() { asm volatile("fence.proxy.async.shared::cta;" ::: "memory"); }
 
+// Lets `copy_bulk` read what ordinary stores of a running kernel have put into global memory.
+DEVICE void publish_to_bulk_copies() { asm volatile("fence.proxy.async.global;" ::: "memory"); }
+
 // Keeps the compiler from moving the work on a register across a wgmma fence or wait.
 DEVICE void pin(float& x) { asm volatile("" : "+f"(x)::"memory"); }
 DEVICE void pin(u32& x) { asm volatile("" : "+r"(x)::"memory"); }

@@ -63,17 +63,20 @@ constexpr int LINES = TOKEN_BYTES / 128;  // of a token, in a step
 struct BulkCopies {
   int line;
   const u8* tokens;
-  u32 bytes;
+  u32 rows, bytes;
 
   DEVICE BulkCopies(const Args& args, int first_token, u32)
       : line((CONSUMERS + PRODUCERS) / 32 - 1 - warp_index()),
-        tokens(args.staged + ((i64)line * args.m + first_token) * 128),
-        bytes(min(args.m - first_token, TOKENS) * 128) {}
+        rows(IS_DOWN ? args.m - first_token : args.m),  // see hidden.cuh
+        bytes(min(args.m - first_token, TOKENS) * 128) {
+    const i64 first_line = (i64)first_token * (IS_DOWN ? args.staged_lines : 1);
+    tokens = args.staged + (first_line + (i64)line * rows) * 128;
+  }
 
-  DEVICE void start(const Args& args, const Ring& ring, u32 step, int) const {
+  DEVICE void start(const Args&, const Ring& ring, u32 step, int) const {
     if (line >= LINES || !elected()) return;
     expect_bytes(ring.full(), bytes);
-    const u8* source = tokens + (u64)(step * TOKEN_BYTES) * (u32)args.m;
+    const u8* source = tokens + (u64)(step * TOKEN_BYTES) * rows;
     copy_bulk(ring.stage() + line * LINE_PITCH, source, bytes, ring.full());
   }
 };
@@ -94,16 +97,13 @@ struct GatheredCopies {
     }
   }
 
-  // The intermediate result has no padding, so its blocks past K become zeros.
   DEVICE void start(const Args& args, const Ring& ring, int step, u32 thread) const {
     const u32 first = ring.stage() + chunk_at(thread / 8, thread % 8);
-    const int blocks_left = args.k / 32 - step * STEP_BLOCKS - thread % 8 / 4;
     const u8* lines = args.staged + step * TOKEN_BYTES;
     UNROLL for (int i = 0; i < ROUNDS * LINES; i++) {
       const int round = i / LINES, line = i % LINES;
       copy16(first + line * LINE_PITCH + round * ROUND * 128,
-             lines + chunks[round] * 16ull + line * 128, !IS_DOWN || 2 * line < blocks_left,
-             round < rounds);
+             lines + chunks[round] * 16ull + line * 128, true, round < rounds);
     }
   }
 };
@@ -168,6 +168,7 @@ DEVICE void produce(const Args& all, u32 shared) {
   if (STACKED) {
     barrier_wait(ring.empty(), ring.parity);
     arrive_after_copies(ring.full());
+    if (IN_BULK && thread < LINES) barrier_arrive(ring.full());
     if (thread == 0) ClaimedSchedule::post(ring, {});
     await_predecessor();  // or later launches could overtake it
   }

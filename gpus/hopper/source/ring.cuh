@@ -13,7 +13,7 @@ constexpr int LANE_ROWS = 2 * PHASES;
 constexpr int ROW_WARPS = ROWS / (8 * LANE_ROWS);  // side by side; SLICES of them follow along K
 constexpr int CONSUMERS = ROW_WARPS * SLICES * 32;
 constexpr int PRODUCERS = 128;
-constexpr bool IN_BULK = STAGED && !STACKED;  // whether the copy engine brings the tokens
+constexpr bool IN_BULK = STAGED && (!STACKED || IS_DOWN);  // the copy engine brings the tokens
 
 // Named barriers. The first two begin sets, with one for each warpgroup of consumers.
 constexpr int TURN_BARRIERS = 2, GROUP_BARRIERS = 6, PRODUCER_BARRIER = 10;

@@ -9,6 +9,8 @@ struct Tile {
   int end_token, expert;  // these three are for a stack
   u32 group;
 
+  DEVICE int tokens() const { return end_token - first_token; }
+
   // With these, the rest of the kernel sees a dense GEMM.
   DEVICE Args view(Args args) const {
     if (!STACKED) return args;
@@ -99,9 +101,8 @@ struct ClaimedSchedule {
 
   // One thread calls this for every stage. A tile with no tokens ends the schedule.
   DEVICE static void post(const Ring& ring, const Tile& tile) {
-    const u32 tokens = tile.end_token - tile.first_token;
     store_shared16(ring.posted(), {(u32)tile.first_token, (u32)tile.first_row,
-                                   tile.expert << 16 | tokens, tile.group});
+                                   tile.expert << 16 | (u32)tile.tokens(), tile.group});
     barrier_arrive(ring.full());
   }
 };

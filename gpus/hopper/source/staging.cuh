@@ -4,14 +4,14 @@
 //                and its 16-byte chunks are XORed with row % 8, which is wgmma's swizzle.
 //   token_scale  for fp8: a word for each token (token_scale.cuh)
 //
-// No tile's size is part of it, so one staged A serves any weight. A stack gathers its rows, and so
-// has them as [rows, staged_lines, 128 bytes].
+// No tile's size is part of it, so one staged A serves any weight. A stack's first GEMM gathers its
+// rows, and so has them as [rows, staged_lines, 128 bytes].
 #pragma once
 #include "activations.cuh"
 
 // 16 bits. Chunk j of a block holds pair j of its four octets, as `decode` pairs the weights. So
 // the four lanes that hold a block transpose it first.
-DEVICE void stage_wide_octet(bool wanted, u8* line, int row, int octet, const RawOctet& raw) {
+DEVICE void stage_wide_octet(bool wanted, u8* line, u32 row, u32 octet, const RawOctet& raw) {
   const uint4 operand = to_mma_operand(raw);
   u32 pairs[4] = {operand.x, operand.y, operand.z, operand.w};
   UNROLL for (int i = 0; i < 4; i++) {

@@ -4,7 +4,7 @@
 // consume. The weights are wgmma's 64-row operand, which may come from registers, so each lane
 // decodes its own and they never return to shared memory. A lane owns two neighbouring rows in each
 // of a step's one or two PHASES. The main loop depends on how wide the tokens are. A STACKED kernel
-// differs in its schedule, in gathering its tokens, and for gate_up in its epilogue.
+// differs in its schedule, and for gate_up in gathering its tokens and in its epilogue.
 #include "hidden.cuh"
 #include "producer.cuh"
 #if TOKEN_BITS == 8
@@ -44,7 +44,7 @@ DEVICE void set_up_barriers(u32 shared, int warp) {
   if (threadIdx.x % 32) return;
   NO_UNROLL for (int i = warp; i <= 2 * STAGES; i += CONSUMERS / 32) {
     // A bulk copy arrives on `full`, and so does a stack's posted tile.
-    const int full = PRODUCERS + (IN_BULK ? LINES : STACKED), empty = ROW_WARPS * 32, inbox = 1;
+    const int full = PRODUCERS + IN_BULK * LINES + STACKED, empty = ROW_WARPS * 32, inbox = 1;
     barrier_init(shared + 8 * i, i == 2 * STAGES ? inbox : i % 2 ? empty : full);
   }
   publish_barriers();
@@ -91,8 +91,8 @@ extern "C" __global__ void __maxnreg__(LAUNCH_REGISTERS)
   if (!STACKED) release_successor();
   if (warp_index() >= CONSUMERS / 32) {
     give_up_registers<PRODUCER_REGISTERS>();
-    if (STACKED) produce<GatheredCopies>(args, shared_address(shared));
-    else if (STAGED) produce<BulkCopies>(args, shared_address(shared));
+    if (IN_BULK) produce<BulkCopies>(args, shared_address(shared));
+    else if (STAGED) produce<GatheredCopies>(args, shared_address(shared));
     else produce<DirectCopies>(args, shared_address(shared));
   } else {
     claim_registers<CONSUMER_REGISTERS>();

@@ -381,6 +381,7 @@ inline void wgmma_commit() {}
 template <int = 0>
 void wgmma_wait() {}
 inline void publish_to_wgmma() {}
+inline void publish_to_bulk_copies() {}
 template <class T>
 void pin(T&) {}
 
