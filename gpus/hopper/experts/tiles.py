@@ -66,7 +66,7 @@ class Sorted8Tile(SortedTile, StagedTile):
     def margins(self) -> Margins:
         if self.widths == 1:
             return (56, 48), (48, 48), (40, 48)
-        return (64, _GATHERING), (48, _GATHERING), (40, 48), (32, 40)
+        return (64, _GATHERING), (48, _GATHERING), (40, 48), (32, 40), (32, 32)
 
     def is_invariant(self, problem: GemmProblem) -> bool:
         return False

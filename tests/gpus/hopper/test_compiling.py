@@ -61,6 +61,7 @@ def report(program):
         (W4A16, "direct_256x128_k1_d3"),
         (EXPERTS, "sorted16_128x256_k1_d4"),
         (EXPERTS, "sorted16_16x128_k1_d3"),
+        (EXPERTS, "sorted8_96x192_k1_d4"),
         (EXPERTS, "slots_8x32_k4_d2"),
         (AWKWARD, "fused_8x64_k8_d2"),
         (AWKWARD, "wgmma_32x128_k2_d8"),
