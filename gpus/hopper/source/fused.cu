@@ -86,8 +86,10 @@ DEVICE u32 bf16_term(u32 pair, int term) {
 // to one token. The tokens count as a power of two, which spares a division.
 struct Quantizer {
   static constexpr int HALF_WARPS = THREADS / 16;
-  // Units in flight: those of a K of 512, where the wait for them is most of the time.
-  static constexpr int IN_FLIGHT = STACKED ? 2 : clamp(4 * TOKENS / HALF_WARPS, 1, 4);
+  // Units in flight: those of a K of 512, where the wait for them is most of the time, or of a
+  // hidden size of 3072. The down GEMM has its weights in registers already, and little room.
+  static constexpr int IN_FLIGHT =
+      IS_DOWN ? DEPTH : STACKED ? 3 : clamp(4 * TOKENS / HALF_WARPS, 1, 4);
 
   int token, first_octet, units, unit, stride;
   u8* place;
