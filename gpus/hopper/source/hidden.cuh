@@ -1,7 +1,8 @@
 // The epilogue of a gate_up GEMM in wgmma.cu: the activation, and the staging of its result for the
 // down GEMM.
 //
-// Each group's rows are staged as a whole A of their own, so that the copy engine can fetch them.
+// Each group of tokens (stacks.cuh) is staged as a dense A of its own, which the copy engine can
+// fetch.
 //
 // A block of 32 intermediate values comes from 64 rows, which lie in several warps. So a warpgroup
 // passes its sums through shared memory, some tokens at a time, and each thread takes one octet.
@@ -31,11 +32,12 @@ DEVICE void pad_hidden(const Args& args, const Tile& tile) {
 template <int WIDTH>
 DEVICE void stage_hidden(const Args& args, Sums<WIDTH>& sums, u8* shared, const Tile& tile,
                          int lane_row) {
-  const int group = warp_index() / 4, barrier = GROUP_BARRIERS + group, thread = threadIdx.x % 128;
-  float* passed = (float*)(shared + RING_END) + group * PASS_TOKENS * PASS_PITCH;
+  const int warpgroup = warp_index() / 4, thread = threadIdx.x % 128;
+  const int barrier = GROUP_BARRIERS + warpgroup;
+  float* passed = (float*)(shared + RING_END) + warpgroup * PASS_TOKENS * PASS_PITCH;
   float* own_sums = passed + lane_token() * PASS_PITCH + lane_row % GROUP_ROWS;
   const int own = thread / GROUP_OCTETS, first_of_warp = warp_index() % 4 * 32 / GROUP_OCTETS;
-  const int octet = (tile.first_row + group * GROUP_ROWS) / 16 + thread % GROUP_OCTETS;
+  const int octet = (tile.first_row + warpgroup * GROUP_ROWS) / 16 + thread % GROUP_OCTETS;
   const float* gate =
       passed + min(own, PASS_TOKENS - 1) * PASS_PITCH + gate_row(thread % GROUP_OCTETS * 8);
 
