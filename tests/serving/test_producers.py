@@ -89,6 +89,16 @@ def test_any_width(backend, precision, k):
     assert_product(f4gemm.linear(made, weight, precision=precision), made, weight)
 
 
+def test_the_limit_clamps_an_infinity_and_keeps_a_nan(backend):
+    gate_up = randn(6, 2 * K)
+    gate_up[0, 7] = gate_up[1, K + 7] = math.nan
+    gate_up[2, 7] = gate_up[3, K + 7] = math.inf
+    gate_up[4, K + 7], gate_up[5, 7] = -math.inf, -200
+    made = silu_mul_quantize(gate_up.to(backend.device), limit=2.0, precision="w4a16")
+    actual, exact = made.dequantize(torch.float64).cpu(), exact_silu(gate_up, 2.0)
+    torch.testing.assert_close(actual, exact, rtol=2**-8, atol=1e-30, equal_nan=True)
+
+
 @pytest.mark.parametrize("placing", [{}, {"gap": 8}, {"gap": 3}, {"offset": 1}])
 def test_the_residual_is_updated_in_place_and_nothing_else(backend, placing):
     guards, device = Guards(), backend.device
