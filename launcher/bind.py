@@ -3,7 +3,7 @@
 import ctypes
 import struct
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from functools import partial
+from functools import lru_cache, partial
 
 import torch
 
@@ -76,11 +76,15 @@ def overlap_test(
     place = names.index(written)
     inputs = [(names.index(name), each.size) for name, each in buffers.items() if not each.writable]
 
+    @lru_cache(maxsize=1)
+    def sizes(m: int) -> tuple[int, list[tuple[int, int]]]:
+        return buffers[written].size(m), [(position, size(m)) for position, size in inputs]
+
     def overlaps(m: int, addresses: Sequence[int]) -> bool:
-        start = addresses[place]
-        end = start + buffers[written].size(m)
-        for position, size in inputs:
-            if (first := addresses[position]) < end and start < first + size(m):
+        start, (length, read) = addresses[place], sizes(m)
+        end = start + length
+        for position, size in read:
+            if (first := addresses[position]) < end and start < first + size:
                 return True
         return False
 
